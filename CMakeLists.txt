@@ -1,0 +1,25 @@
+cmake_minimum_required(VERSION 3.25)
+project(lmsmith VERSION 0.1.0 DESCRIPTION "Trains language models from raw text" LANGUAGES C CXX)
+
+option(LMSMITH_CUDA "Build the CUDA back end where a toolkit is found" ON)
+option(LMSMITH_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(LMSMITH_WERROR "Treat warnings as errors" OFF)
+set(LMSMITH_SANITIZE "" CACHE STRING "Sanitizers for host code, such as address,undefined")
+
+list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
+include(Compiler)
+include(Rooms)
+
+# In order of dependency: a room may use only those before it.
+foreach(room core ops models optim tokenizer data formats backends dist engine cli)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/src/${room}/CMakeLists.txt)
+    add_subdirectory(src/${room})
+  endif()
+endforeach()
+
+if(LMSMITH_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+
+lmsmith_print_summary()

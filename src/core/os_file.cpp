@@ -1,0 +1,105 @@
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+#include <utility>
+
+#include "core/fail.h"
+#include "core/file.h"
+
+namespace lmsmith {
+namespace {
+
+std::string reason(int code) { return std::generic_category().message(code); }
+
+[[noreturn]] void fail_writing(const fs::path& path, int code) {
+  const bool full = code == ENOSPC || code == EDQUOT || code == EFBIG;
+  fail("cannot write {}: {}; {}", path.string(), reason(code),
+       full ? "free some space, raise the limit or write to another disk" : "choose a place that you may write to");
+}
+
+}  // namespace
+
+MappedFile::MappedFile(fs::path path) : path_(std::move(path)) {
+  const int descriptor = ::open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);  // a pipe must not block the open
+  if (descriptor < 0) refuse("cannot read {}: {}; check the path", path_.string(), reason(errno));
+  struct stat status {};
+  const bool regular = fstat(descriptor, &status) == 0 && S_ISREG(status.st_mode);
+  void* data =
+      regular && status.st_size > 0 ? mmap(nullptr, status.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0) : nullptr;
+  const int code = errno;
+  ::close(descriptor);
+  if (!regular)
+    refuse("{} is {}; give the path of a file", path_.string(),
+           S_ISDIR(status.st_mode) ? "a folder" : "not a regular file");
+  if (data == MAP_FAILED) fail("cannot map {}: {}", path_.string(), reason(code));
+  bytes_ = {static_cast<const char*>(data), static_cast<size_t>(status.st_size)};
+}
+
+MappedFile::MappedFile(MappedFile&& other) noexcept
+    : path_(std::move(other.path_)), bytes_(std::exchange(other.bytes_, {})) {}
+
+MappedFile& MappedFile::operator=(MappedFile&& other) noexcept {
+  std::swap(path_, other.path_);
+  std::swap(bytes_, other.bytes_);
+  return *this;
+}
+
+MappedFile::~MappedFile() {
+  if (!bytes_.empty()) munmap(const_cast<char*>(bytes_.data()), bytes_.size());
+}
+
+AtomicFile::AtomicFile(fs::path path)
+    : path_(std::move(path)),
+      temporary_(path_.parent_path() / fmt::format(".{}.{}.partial", path_.filename().string(), getpid())),
+      descriptor_(::open(temporary_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)) {
+  if (descriptor_ < 0) fail_writing(path_, errno);
+}
+
+AtomicFile::~AtomicFile() {
+  if (descriptor_ >= 0) ::close(descriptor_);
+  ::unlink(temporary_.c_str());
+}
+
+void AtomicFile::write_at(int64_t offset, const void* data, int64_t size) {
+  for (int64_t done = 0; done < size;) {
+    const ssize_t written = pwrite(descriptor_, static_cast<const char*>(data) + done, size - done, offset + done);
+    if (written < 0 && errno != EINTR) fail_writing(path_, errno);
+    done += std::max<ssize_t>(written, 0);
+  }
+  size_ = std::max(size_, offset + size);
+}
+
+void AtomicFile::commit() {
+  if (fsync(descriptor_) != 0 || ::close(std::exchange(descriptor_, -1)) != 0) fail_writing(path_, errno);
+  rename_durably(temporary_, path_);
+}
+
+std::string read_file(const fs::path& path) { return std::string(MappedFile(path).bytes()); }
+
+void write_file(const fs::path& path, std::string_view contents) {
+  AtomicFile file(path);
+  file.write(contents);
+  file.commit();
+}
+
+void make_folder(const fs::path& path) {
+  std::error_code status;
+  fs::create_directories(path, status);
+  if (status) fail_writing(path, status.value());
+}
+
+void rename_durably(const fs::path& from, const fs::path& to) {
+  if (::rename(from.c_str(), to.c_str()) != 0) fail_writing(to, errno);
+  // Some network file systems cannot sync a folder; the rename itself has succeeded.
+  const int parent = ::open(fs::absolute(to).parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (parent < 0) return;
+  fsync(parent);
+  ::close(parent);
+}
+
+}  // namespace lmsmith

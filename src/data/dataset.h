@@ -1,0 +1,40 @@
+// One part of a corpus: a stream of tokens that may span many files, or fine-tuning examples.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "tokenizer/tokenizer.h"
+
+namespace lmsmith {
+
+struct DatasetState;
+
+// The tokens stay on disk. Immutable, cheap to copy and safe to share between threads.
+class Dataset {
+ public:
+  Dataset();  // empty
+  explicit Dataset(std::shared_ptr<const DatasetState> state) : state_(std::move(state)) {}
+  const DatasetState& state() const { return *state_; }
+
+  bool empty() const { return tokens() == 0; }
+  int64_t tokens() const;
+  int64_t examples() const;  // 0 unless this is fine-tuning data
+  // The shortest sequence length at which no example is cut.
+  int64_t longest_example() const;
+
+  // Of the tokens, wherever their files lie. Past 64 Mi tokens it covers the length and 4,096 evenly spaced samples.
+  uint64_t fingerprint() const;
+
+  // An id of `vocab` or more is an InputError that names the file, the offset and the id.
+  void read(int64_t first, std::span<Token> out, int64_t vocab) const;
+  void prefetch(int64_t first, int64_t count) const;
+
+ private:
+  std::shared_ptr<const DatasetState> state_;
+};
+
+}  // namespace lmsmith

@@ -1,0 +1,69 @@
+// Datasets as sequences for a model. Both loaders are pure functions of an index, so that ranks and micro-batches can
+// share out the work in any way and resuming needs only a counter. Both are safe to share between threads.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "data/dataset.h"
+
+namespace lmsmith {
+
+// The target of a position that the loss leaves out: a prompt's, or padding.
+constexpr Token kNotCounted = -1;
+
+struct LoaderOptions {
+  int64_t seq = 0;
+  int64_t vocab = 0;  // the model's: a larger id is an InputError, from the constructor if the data is small
+  uint64_t seed = 0;
+  bool shuffle = true;
+};
+
+class Windows;
+
+// A sequence is a whole window of the stream, or one example with padding. Each comes once an epoch, in an order that
+// the seed and the epoch decide.
+class TrainLoader {
+ public:
+  // Refuses data shorter than one window, and warns of examples that it has to cut or drop.
+  TrainLoader(const Dataset& data, const LoaderOptions& options);
+
+  int64_t sequences_per_epoch() const;
+
+  // Sequences `first`, `first + 1`, ... of the run, as many as the spans hold, `seq` tokens each. Returns how many
+  // targets count.
+  int64_t fill(int64_t first, std::span<Token> inputs, std::span<Token> targets) const;
+  // What `fill` would return for `count` sequences, such as a whole step's on all ranks.
+  int64_t counted(int64_t first, int64_t count) const;
+  // Starts fetching these sequences from the disk, and returns at once.
+  void prefetch(int64_t first, int64_t count) const;
+
+ private:
+  int64_t window_of(int64_t sequence) const;
+
+  std::shared_ptr<const Windows> windows_;
+  LoaderOptions options_;
+};
+
+struct Counted {
+  int64_t tokens = 0;
+  int64_t bytes = 0;  // of text that those tokens stand for; 0 if the tokenizer cannot decode
+};
+
+// Consecutive windows, in which every token but the very first is a target once; or the examples, in order.
+class EvalLoader {
+ public:
+  // Reads at most `max_tokens` targets (whole examples, for fine-tuning data); 0 is no limit.
+  EvalLoader(const Dataset& data, int64_t seq, int64_t vocab, int64_t max_tokens = 0);
+
+  int64_t sequences() const;
+
+  // As `TrainLoader::fill`. Sequences past the last are all padding.
+  Counted fill(int64_t first, std::span<Token> inputs, std::span<Token> targets) const;
+
+ private:
+  std::shared_ptr<const Windows> windows_;
+};
+
+}  // namespace lmsmith

@@ -1,0 +1,24 @@
+// Files from the Hugging Face hub, kept in the cache that Hugging Face's own libraries use.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/file.h"
+
+namespace lmsmith::hub {
+
+// Whether `name` has the form "owner/model" or "owner/model@revision" and is not a path that exists.
+bool is_name(std::string_view name);
+
+// Makes the files present and returns the snapshot folder that holds them. What is cached costs no request, and an
+// interrupted download carries on where it stopped. An `optional` file that the repository lacks is left out; a
+// missing `required` file or repository is an InputError.
+fs::path fetch(std::string_view name, const std::vector<std::string>& required,
+               const std::vector<std::string>& optional = {});
+
+// The snapshot folder if the cache has one, else an empty path. Never uses the network.
+fs::path cached_snapshot(std::string_view name);
+
+}  // namespace lmsmith::hub

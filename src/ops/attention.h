@@ -1,0 +1,88 @@
+// Causal self-attention, and the rotary positions that prepare its input.
+#pragma once
+
+#include "ops/op.h"
+
+namespace lmsmith {
+
+// A row of `qkv` holds all query heads, then all key heads, then all value heads. Query head h reads key and value
+// head h / (queries / keys).
+struct Heads {
+  int64_t queries;
+  int64_t keys;
+  int64_t size;
+
+  constexpr int64_t key_column() const { return queries * size; }
+  constexpr int64_t value_column() const { return (queries + keys) * size; }
+  constexpr int64_t columns() const { return (queries + 2 * keys) * size; }
+};
+
+// softmax(q k^T / sqrt(size)) v over each position and those before it.
+struct Attention {
+  static constexpr const char* kName = "attention";
+  Heads heads;
+  int64_t length;  // of a sequence
+  Tensor qkv, out;
+  Tensor log_sum;  // [sequences * heads, length] f32: log sum exp of each query's scores. Absent when decoding.
+  // Decoding one sequence: row i is position start + i. Its keys and values are first stored in that row of `cache`,
+  // [context, 2 * keys * size], and it attends to the cache.
+  Tensor cache, start;
+
+  int64_t sequences() const { return qkv.rows / length; }
+  void operands(Operands& o) { o.reads(qkv, start).writes(out, log_sum).updates(cache); }
+  double flops() const { return 2 * static_cast<double>(out.size()) * static_cast<double>(length); }
+  void backward(Tape& tape) const;
+};
+
+struct AttentionBackward {
+  static constexpr const char* kName = "attention_backward";
+  Heads heads;
+  int64_t length;
+  Tensor qkv, out, log_sum, d_out, d_qkv;
+
+  int64_t sequences() const { return qkv.rows / length; }
+  void operands(Operands& o) { o.reads(qkv, out, log_sum, d_out).writes(d_qkv); }
+  double flops() const { return 4 * static_cast<double>(out.size()) * static_cast<double>(length); }
+};
+
+// An RMSNorm over each query and key head.
+struct HeadNorm {
+  bool enabled = false;
+  float epsilon = 0;
+  Tensor query_gain, key_gain;  // [1, size]; both or neither
+};
+
+// Normalises each query and key head if asked, then turns its channels (j, j + size / 2) by the angle that
+// `turns[position, 2j]` and `turns[position, 2j + 1]` give as cosine and sine. Values pass through.
+struct Rotary {
+  static constexpr const char* kName = "rotary";
+  Heads heads;
+  int64_t length;
+  Tensor in, turns, start, out;
+  HeadNorm norm;
+
+  void operands(Operands& o) { o.reads(in, turns, start, norm.query_gain, norm.key_gain).writes(out); }
+  void backward(Tape& tape) const;
+};
+
+struct RotaryBackward {
+  static constexpr const char* kName = "rotary_backward";
+  Heads heads;
+  int64_t length;
+  Tensor in;  // only with the norm
+  Tensor turns, d_out, d_in;
+  HeadNorm norm;
+  Total d_query_gain, d_key_gain;
+
+  void operands(Operands& o) {
+    o.reads(in, turns, d_out, norm.query_gain, norm.key_gain).writes(d_in, d_query_gain, d_key_gain);
+  }
+};
+
+Tensor attention(Recorder& r, const Tensor& qkv, const Heads& heads);
+
+// `frequencies` has the radians a position of each of the size / 2 pairs.
+Tensor rotary(Recorder& r, const Tensor& qkv, const Heads& heads, const std::vector<double>& frequencies,
+              const HeadNorm& norm = {});
+
+}  // namespace lmsmith

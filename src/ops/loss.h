@@ -1,0 +1,41 @@
+// The output head and its cross-entropy.
+#pragma once
+
+#include "ops/byproducts.h"
+
+namespace lmsmith {
+
+struct LossShape {
+  int64_t vocab = 0;            // columns past this are padding, with no probability and no gradient
+  float soft_cap = 0;           // logits become cap tanh(logits / cap), unless this is 0
+  float max_logit_penalty = 0;  // the gradient, but not the loss, has that of penalty / 2 * max(logits)^2 added
+};
+
+// What a model's forward pass ends with: logits = hidden weight^T.
+struct Head {
+  Tensor hidden, weight;
+  LossShape loss;
+};
+
+// Each row's loss in nats, and in training the gradient of their sum times inverse_tokens * loss_scale. A row with a
+// negative target has 0 for both.
+struct CrossEntropy {
+  static constexpr const char* kName = "cross_entropy";
+  LossShape shape;
+  Tensor logits, targets;
+  Tensor losses;        // [rows, 1] f32
+  Tensor d_logits;      // optional; it may be `logits` itself
+  Tensor step, result;  // a StepInput and a StepResult, with `d_logits`
+  Byproducts also;      // of `d_logits`
+
+  void operands(Operands& o) { also.operands(o.reads(logits, targets, step, result).writes(losses, d_logits)); }
+};
+
+// For sampling. The columns include the vocabulary's padding, and the caller applies the soft cap.
+Tensor logits(Recorder& r, const Head& head);
+
+// Writes each token's loss, `chunk` rows at a time, so that the logits of all rows never exist together. In training
+// it also records the whole backward pass.
+void head_loss(Recorder& r, const Head& head, const Tensor& targets, const Tensor& losses, int64_t chunk);
+
+}  // namespace lmsmith

@@ -1,0 +1,20 @@
+// Writing a model for other programs.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "formats/model_file.h"
+
+namespace lmsmith {
+
+std::vector<std::string> export_format_names();
+
+// The formats that can express a model of this config, such as {"hf", "gguf"}; none for speedrun.
+std::vector<std::string> export_formats_of(const ModelConfig& config);
+
+// `dtype` is f32, bf16 or f16. A model or type that the format cannot express is an InputError, and nothing is written.
+void export_model(const Model& model, std::string_view format, const fs::path& out, DType dtype);
+
+}  // namespace lmsmith

@@ -1,0 +1,34 @@
+// Models on disk: opening anything that the command line calls a MODEL, and writing a model folder.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "core/file.h"
+#include "core/json.h"
+#include "models/model.h"
+#include "tokenizer/tokenizer.h"
+
+namespace lmsmith {
+
+struct Model {
+  ModelConfig config;  // completed
+  // Ids alone where the files have no tokenizer; before using text, call `with_files()`.
+  Tokenizer tokenizer = Tokenizer::bytes();
+  WeightSource weights;  // reads the files, which it keeps open, one parameter at a time
+  fs::path origin;       // the folder or file that was opened
+};
+
+// `spec` is a run folder (its newest whole checkpoint), a model folder, a Hugging Face folder, a hub name or an llm.c
+// .bin. Every tensor's name, shape and place is checked here, and a folder's manifest if it has one.
+Model load_model(std::string_view spec);
+
+// Writes model.safetensors in fp32, config.json and the tokenizer into a folder that exists. A weight that is not
+// finite is an Error.
+void save_model(const fs::path& folder, const Model& model);
+
+// The config.json of `save_model`. `source` names the file in errors; the result is completed.
+Json config_to_json(const ModelConfig& config);
+ModelConfig config_from_json(const Json& json, std::string_view source);
+
+}  // namespace lmsmith

@@ -9,6 +9,7 @@ set(LMSMITH_SANITIZE "" CACHE STRING "Sanitizers for host code, such as address,
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 include(Compiler)
 include(Rooms)
+include(Cuda)
 
 # In order of dependency: a room may use only those before it.
 foreach(room core ops models optim hub tokenizer data formats backends dist engine cli)

@@ -1,0 +1,15 @@
+find_package(CLI11 2.1 REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_executable(lmsmith_cli ${sources})
+lmsmith_expose_headers(lmsmith_cli)
+target_link_libraries(lmsmith_cli PRIVATE lmsmith_core CLI11::CLI11)
+foreach(room ops models optim hub tokenizer data formats backends engine)
+  if(TARGET lmsmith_${room})
+    target_link_libraries(lmsmith_cli PRIVATE lmsmith_${room})
+  endif()
+endforeach()
+add_dependencies(lmsmith_cli lmsmith_modules)
+set_target_properties(lmsmith_cli PROPERTIES OUTPUT_NAME lmsmith RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+set_source_files_properties(main.cpp PROPERTIES COMPILE_DEFINITIONS LMSMITH_VERSION="${PROJECT_VERSION}")
+set_source_files_properties(flags.cpp PROPERTIES COMPILE_OPTIONS -O0) # it runs once, and CLI11 is slow to optimise

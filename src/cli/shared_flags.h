@@ -1,0 +1,29 @@
+// Flags that several commands take.
+#pragma once
+
+#include "cli/flags.h"
+#include "data/corpus.h"
+#include "engine/device.h"
+
+namespace lmsmith {
+
+inline void add_json_flag(Flags& flags, bool& json) { flags.add("--json", json, "print one JSON object"); }
+
+inline void add_threads_flag(Flags& flags, int& threads) {
+  flags.add("--threads N", threads, "CPU threads (default: every usable core)");
+}
+
+inline void add_device_flags(Flags& flags, DeviceOptions& options) {
+  flags.add("--device NAME", options.device, "auto, cpu, cuda, cuda:N or reference (default: auto)");
+  flags.add("--precision NAME", options.precision, "fp32, tf32, bf16, fp16 or fp8 (default: the fastest native one)");
+  add_threads_flag(flags, options.threads);
+}
+
+// How DATA is read.
+inline void add_text_flags(Flags& flags, DataOptions& options) {
+  flags.add("--text-field NAME", options.text_field, "the JSON Lines field that holds the text (default: text)");
+  flags.add("--raw", options.raw, "take every file as plain bytes, with no conversion");
+  flags.add("--allow-special", options.allow_special, "read text that spells a special token as that token");
+}
+
+}  // namespace lmsmith

@@ -1,0 +1,28 @@
+// From --device, --threads and --precision to a back end that is ready for work.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "ops/backend.h"
+
+namespace lmsmith {
+
+struct DeviceOptions {
+  std::string device = "auto";
+  int threads = 0;        // 0 for every usable core
+  std::string precision;  // empty for the device's fastest
+};
+
+struct Device {
+  std::unique_ptr<Backend> backend;
+  Precision precision = Precision::fp32;
+
+  bool is_gpu() const { return backend->info().kind == DeviceKind::cuda; }
+  std::string description() const;  // "NVIDIA H100 80GB HBM3, bf16"
+};
+
+// A precision that the device lacks is an InputError that lists those it has.
+Device open_device(const DeviceOptions& options);
+
+}  // namespace lmsmith

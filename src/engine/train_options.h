@@ -1,0 +1,44 @@
+// The settings of a training run. Each field is the flag of the same name, and one that is empty is chosen
+// automatically, or on resuming taken from the run.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace lmsmith {
+
+struct TrainOptions {
+  using Text = std::optional<std::string>;
+  using Count = std::optional<int64_t>;
+  using Number = std::optional<double>;
+  using Switch = std::optional<bool>;
+  using Paths = std::vector<std::string>;
+
+  Paths data, val;
+  Number val_fraction;
+  Text split, text_field, tokenizer;
+  Switch raw, allow_special, no_shuffle;
+
+  Text model, init;
+  Count layers, width, heads, kv_heads, hidden, vocab, seq;
+  Switch qk_norm, tied;
+
+  Count batch, steps, tokens;
+  Number epochs;
+  Text opt, schedule;
+  Number lr, final_lr_frac, weight_decay, beta1, beta2, clip, dropout;
+  Number embedding_lr_scale, head_lr_scale, vector_lr_scale;
+  Count warmup, seed;
+
+  Text out;
+  Count val_every, val_tokens, save_every, keep, sample_every, stop_after;
+  Switch tensorboard;
+
+  Text device, precision, memory_limit, recompute, offload;
+  Count threads, micro_batch, head_chunk;
+  Switch no_graph, tune;
+};
+
+}  // namespace lmsmith

@@ -6,7 +6,7 @@ set(LMSMITH_MODULE_DIR ${PROJECT_BINARY_DIR}/modules)
 # Makes `#include "<folder under src>/x.h"` work for the target and its users.
 function(lmsmith_expose_headers target)
   file(RELATIVE_PATH folder ${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_SOURCE_DIR})
-  set(root ${PROJECT_BINARY_DIR}/rooms/${target})
+  set(root ${CMAKE_BINARY_DIR}/rooms/${target})
   cmake_path(GET folder PARENT_PATH parent)
   file(MAKE_DIRECTORY ${root}/${parent})
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${root}/${folder} SYMBOLIC)

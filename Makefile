@@ -1,0 +1,49 @@
+# The usual jobs, over CMake. Options go through CMAKE_FLAGS: make CMAKE_FLAGS=-DLMSMITH_CUDA=OFF
+
+BUILD ?= build
+JOBS ?= $(shell nproc)
+PREFIX ?= /usr/local
+export CMAKE_GENERATOR ?= Ninja
+
+configure = cmake -B $(1) $(2) $(CMAKE_FLAGS)
+compile = cmake --build $(1) -j $(JOBS)
+
+.PHONY: all configure demo test test-interop lint install bundle package clean
+
+all: configure
+	$(call compile,$(BUILD)) --target lmsmith lmsmith_modules
+
+configure:
+	@scripts/setup.sh build
+	$(call configure,$(BUILD))
+
+demo: all
+	@scripts/demo.sh $(BUILD)/lmsmith
+
+test: configure
+	$(call compile,$(BUILD))
+	ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --no-tests=error
+
+test-interop: all
+	tests/interop/run $(BUILD)/lmsmith
+
+lint: configure
+	JOBS=$(JOBS) scripts/lint.sh $(BUILD)
+
+install: all
+	$(call compile,$(BUILD)) --target lmsmith_library
+	cmake --install $(BUILD) --prefix $(PREFIX) --strip
+
+bundle:
+	@scripts/setup.sh build package
+	$(call configure,$(BUILD)-bundle,-DCMAKE_CUDA_ARCHITECTURES=90a)
+	$(call compile,$(BUILD)-bundle)
+	scripts/bundle.sh $(BUNDLE_FLAGS) $(BUILD)-bundle
+
+package:
+	@scripts/setup.sh build package
+	$(call configure,$(BUILD)-package,-DCMAKE_CUDA_ARCHITECTURES=portable -DLMSMITH_TESTS=OFF)
+	$(call compile,$(BUILD)-package) --target package
+
+clean:
+	rm -rf $(BUILD) $(addprefix $(BUILD),-bundle -package -sanitize)

@@ -53,6 +53,9 @@ ModelConfig completed(ModelConfig config);
 Head forward(Recorder& recorder, const ModelConfig& config);
 Parameters parameters_of(const ModelConfig& config);
 
+// Radians a position, for each pair of a head's channels.
+std::vector<double> rotary_frequencies(const ModelConfig& config);
+
 // The work of one token in training, forward and backward, with attention counted as causal: what MFU counts.
 double training_flops_per_token(const ModelConfig& config, int64_t length);
 

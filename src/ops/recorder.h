@@ -32,7 +32,8 @@ class Recorder {
       : program_(program), parameters_(&parameters), pass_(pass) {}
 
   // The parameters that a forward pass asks for, found by recording it once.
-  static Parameters declared_by(const std::function<void(Recorder&)>& forward);
+  static Parameters declared_by(const std::function<void(Recorder&)>& forward, int64_t sequences = 1,
+                                int64_t length = 1);
 
   Program& program() { return program_; }
   const Parameters& parameters() const { return *parameters_; }

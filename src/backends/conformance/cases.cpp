@@ -1,0 +1,247 @@
+// The conformance table. A new op or shape is one row.
+#include <fmt/format.h>
+
+#include <cmath>
+
+#include "backends/conformance/trial.h"
+#include "core/portable.h"
+#include "models/model.h"
+#include "ops/attention.h"
+#include "ops/embed.h"
+#include "ops/matmul.h"
+#include "ops/norm.h"
+#include "optim/optimizer.h"
+
+namespace lmsmith {
+namespace {
+
+constexpr float kEpsilon = 1e-5F;
+constexpr std::array kActivationNames{"none", "gelu", "relu2", "swiglu", "tanh", "sigmoid"};
+
+Case for_gpu(Case test) {
+  test.for_gpu = true;
+  return test;
+}
+
+Case decoding(Case test) {
+  test.name = "decoding " + test.name;
+  test.mode = Mode::decode;
+  test.fp8 = false;
+  return test;
+}
+
+Case embedding(int64_t sequences, int64_t length, int64_t vocab, int64_t width, bool positions) {
+  const auto record = [=](Trial& t) {
+    const Tensor table = t.weight(vocab, width);
+    t.output(embed(t, table, positions ? t.weight(2 * length, width) : Tensor{}));
+  };
+  return {fmt::format("embed {}x{} of {}x{}", sequences, length, vocab, width), sequences, length, record, vocab};
+}
+
+Case product(int64_t rows, int64_t inputs, int64_t outputs, bool bias) {
+  const auto record = [=](Trial& t) {
+    const Tensor x = t.input(inputs);
+    const Tensor weight = t.weight(outputs, inputs);
+    t.output(linear(t, x, weight, bias ? t.vector(outputs) : Tensor{}));
+  };
+  return {
+      .name = fmt::format("linear {}x{} to {}", rows, inputs, outputs), .length = rows, .record = record, .fp8 = true};
+}
+
+Case normalisation(bool centred, bool gain, int64_t rows, int64_t width) {
+  const auto record = [=](Trial& t) {
+    const Tensor x = t.input(width);
+    const Tensor g = gain ? t.vector(width, 1) : Tensor{};
+    t.output(centred ? layer_norm(t, x, g, t.vector(width), kEpsilon) : rms_norm(t, x, g, kEpsilon));
+  };
+  return {fmt::format("{} norm {}x{}", centred ? "layer" : "rms", rows, width), 1, rows, record};
+}
+
+Case activation(Activation kind, int64_t rows, int64_t width) {
+  return {fmt::format("{} {}x{}", kActivationNames.at(static_cast<size_t>(kind)), rows, width), 1, rows,
+          [=](Trial& t) { t.output(activate(t, kind, t.input(width, 2))); }};
+}
+
+// Two residual blocks, which invite every fusion.
+Case feed_forward(Activation kind, int64_t rows, int64_t width, int64_t hidden) {
+  const auto record = [=](Trial& t) {
+    const auto bias = [&](int64_t size) { return kind == Activation::gelu ? t.vector(size) : Tensor{}; };
+    Tensor x = t.input(width);
+    for (int block = 0; block < 2; ++block) {
+      const Tensor gain = t.vector(width, 1);
+      const Tensor normal = layer_norm(t, x, gain, t.vector(width), kEpsilon);
+      const Tensor up = t.weight(hidden, width);
+      const Tensor active = activate(t, kind, linear(t, normal, up, bias(hidden)));
+      const Tensor down = t.weight(width, active.cols);
+      x = add(t, x, linear(t, active, down, bias(width)));
+    }
+    t.output(x);
+  };
+  const char* name = kActivationNames.at(static_cast<size_t>(kind));
+  return {.name = fmt::format("feed-forward {} {}x{} via {}", name, rows, width, hidden),
+          .length = rows,
+          .record = record,
+          .fp8 = true};
+}
+
+Case attending(int64_t sequences, int64_t length, Heads heads) {
+  return {fmt::format("attention {}x{} heads {}/{}x{}", sequences, length, heads.queries, heads.keys, heads.size),
+          sequences, length, [=](Trial& t) { t.output(attention(t, t.input(heads.columns()), heads)); }};
+}
+
+Case turning(int64_t sequences, int64_t length, Heads heads, bool normalised, bool gains) {
+  const auto record = [=](Trial& t) {
+    HeadNorm norm{normalised, kEpsilon};
+    if (gains) norm = {true, kEpsilon, t.vector(heads.size, 1), t.vector(heads.size, 1)};
+    const auto frequencies = rotary_frequencies({.head_size = heads.size, .rope_base = 100});
+    t.output(rotary(t, t.input(heads.columns()), heads, frequencies, norm));
+  };
+  return {fmt::format("rotary {}x{} heads {}/{}x{}", sequences, length, heads.queries, heads.keys, heads.size),
+          sequences, length, record};
+}
+
+Case head(int64_t rows, int64_t width, int64_t chunk, LossShape shape, Mode mode = Mode::train) {
+  const auto record = [=](Trial& t) {
+    const Tensor hidden = t.input(width, 2);
+    t.loss({hidden, t.weight(shape.vocab, width, round_up(shape.vocab, 128) - shape.vocab), shape}, chunk);
+  };
+  const std::string name =
+      fmt::format("head {}x{} to {}{}{}", rows, width, shape.vocab, shape.soft_cap > 0 ? ", capped" : "",
+                  shape.max_logit_penalty > 0 ? ", penalised" : "");
+  return {
+      .name = name, .length = rows, .record = record, .vocab = shape.vocab, .mode = mode, .fp8 = mode == Mode::train};
+}
+
+// An input's gradient is the same bits on every back end, which leaves the optimizer as the only difference.
+Case optimizer(OptimizerKind kind, int64_t rows, int64_t cols, double slack) {
+  const auto record = [=](Trial& t) {
+    const Tensor first = copy(t, t.weight(rows, cols));
+    const Tensor second = activate(t, Activation::tanh, copy(t, t.weight(rows, cols)));
+    t.output(add(t, add(t, first, second), t.input(cols)));
+  };
+  const auto update = [=](Recorder& r) {
+    const OptimizerConfig config{.kind = kind, .epsilon = 1e-3, .weight_decay = 0.1};
+    record_clip(r, config);
+    for (const OptimizerState& state : record_update(r, config)) Trial(r, {}).result(state.name, state.tensor);
+  };
+  return {.name = fmt::format("{} {}x{}", name_of(kind), rows, cols),
+          .length = rows,
+          .record = record,
+          .update = update,
+          .slack = slack};
+}
+
+Case whole_model(const ModelConfig& shape, int64_t sequences, int64_t length) {
+  ModelConfig config = shape;
+  config.context = 2 * length;
+  config = completed(config);
+  const auto record = [=](Trial& t) {
+    const Head head = forward(t, config);
+    if (t.recorder().decoding()) return t.output(logits(t, head));
+    t.loss(head, 64);
+  };
+  return {.name = fmt::format("model {} {}x{} width {}", config.family, sequences, length, config.width),
+          .sequences = sequences,
+          .length = length,
+          .record = record,
+          .vocab = config.vocab,
+          .slack = 2,
+          .fp8 = true};
+}
+
+std::vector<Case> make_cases() {
+  using enum Activation;
+  const ModelConfig odd_gpt2{.family = "gpt2", .layers = 2, .width = 30, .vocab = 259, .heads = 3};
+  const ModelConfig small_gpt2{.family = "gpt2", .layers = 2, .width = 64, .vocab = 100};
+  const ModelConfig small_llama{
+      .family = "llama", .layers = 2, .width = 64, .vocab = 100, .heads = 4, .kv_heads = 2, .qk_norm = true};
+  return {
+      embedding(1, 1, 1, 1, true),
+      embedding(3, 7, 259, 30, true),
+      embedding(4, 300, 50, 72, false),
+      for_gpu(embedding(16, 512, 70000, 16, true)),
+      decoding(embedding(1, 5, 40, 24, true)),
+
+      product(1, 1, 1, true),
+      product(37, 30, 90, true),
+      product(48, 64, 160, false),
+      for_gpu(product(1040, 128, 272, true)),
+      decoding(product(1, 200, 72, true)),
+      decoding(product(5, 77, 131, true)),
+
+      normalisation(true, true, 3, 5),
+      normalisation(true, true, 37, 768),
+      normalisation(false, true, 70, 30),
+      normalisation(false, false, 9, 1600),
+      normalisation(true, true, 5, 9001),
+      for_gpu(normalisation(true, true, 9000, 136)),
+
+      activation(gelu, 37, 33),
+      activation(relu2, 3, 4096),
+      activation(swiglu, 19, 34),
+      activation(swiglu, 130, 272),
+      activation(tanh, 5, 7),
+      activation(sigmoid, 8, 64),
+      {"dropout", 3, 7, [](Trial& t) { t.output(dropout(t, t.input(9))); }},
+      {"one tensor added to itself", 1, 5,
+       [](Trial& t) {
+         const Tensor x = t.input(24);
+         t.output(add(t, x, x));
+       }},
+
+      feed_forward(gelu, 21, 30, 120),
+      feed_forward(gelu, 144, 64, 208),
+      feed_forward(relu2, 48, 32, 128),
+      feed_forward(swiglu, 80, 48, 96),
+      for_gpu(feed_forward(gelu, 272, 320, 384)),
+      for_gpu(feed_forward(gelu, 4112, 16, 1744)),
+      for_gpu(feed_forward(relu2, 400, 144, 400)),
+
+      attending(1, 1, {1, 1, 2}),
+      attending(3, 7, {3, 3, 10}),
+      attending(2, 33, {4, 2, 16}),
+      attending(1, 257, {2, 1, 64}),
+      attending(2, 128, {2, 2, 64}),
+      attending(1, 70, {1, 1, 136}),
+      for_gpu(attending(3, 384, {3, 3, 64})),
+      for_gpu(attending(2, 256, {4, 2, 128})),
+      decoding(attending(1, 1, {4, 2, 64})),
+      decoding(attending(1, 150, {3, 3, 10})),
+
+      turning(3, 7, {3, 1, 10}, false, false),
+      turning(2, 33, {4, 2, 64}, true, true),
+      turning(1, 9, {2, 2, 144}, true, false),
+      turning(2, 5, {1, 1, 6}, true, true),
+      decoding(turning(1, 5, {2, 1, 16}, true, true)),
+
+      head(21, 30, 8, {.vocab = 259}),
+      head(48, 32, 32, {.vocab = 256, .soft_cap = 3}),
+      head(9, 16, 9, {.vocab = 100, .max_logit_penalty = 0.1F}),
+      head(5, 8, 2, {.vocab = 70001}),
+      head(33, 16, 16, {.vocab = 1000}, Mode::evaluate),
+      for_gpu(head(160, 16, 144, {.vocab = 50257})),
+      for_gpu(head(400, 80, 256, {.vocab = 3000, .soft_cap = 15})),
+
+      optimizer(OptimizerKind::adamw, 37, 33, 1),
+      for_gpu(optimizer(OptimizerKind::adamw, 1000, 1024, 1)),
+      // The iteration multiplies rounding errors in small singular values by up to 3.4^5.
+      optimizer(OptimizerKind::muon, 24, 64, 4),
+      optimizer(OptimizerKind::muon, 90, 30, 4),
+
+      whole_model(odd_gpt2, 3, 1),
+      whole_model(odd_gpt2, 3, 33),
+      whole_model(small_gpt2, 2, 48),
+      whole_model(small_llama, 2, 48),
+      decoding(whole_model(odd_gpt2, 1, 7)),
+      decoding(whole_model(small_llama, 1, 1)),
+  };
+}
+
+}  // namespace
+
+const std::vector<Case>& conformance_cases() {
+  static const std::vector<Case> cases = make_cases();
+  return cases;
+}
+
+}  // namespace lmsmith

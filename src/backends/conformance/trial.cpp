@@ -1,0 +1,188 @@
+#include "backends/conformance/trial.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/fail.h"
+#include "core/random.h"
+#include "ops/elementwise.h"
+#include "ops/executable.h"
+#include "ops/passes/backward.h"
+#include "ops/passes/fp8.h"
+#include "ops/passes/fuse.h"
+
+namespace lmsmith {
+namespace {
+
+constexpr int64_t kGuardBytes = 256;
+constexpr char kPoison = '\xff';  // NaN in every floating-point type
+constexpr std::string_view kResultPrefix = "result.";
+constexpr float kInverseTokens = 0.25F;
+
+float noise(uint32_t stream, int64_t index) { return 2 * uniform(philox(7, index, stream, 0, 0).word[0]) - 1; }
+
+// Skewed, as text is, so that some ids repeat often. A target is left out now and then.
+std::vector<int32_t> random_ids(const Case& test, uint32_t stream, bool with_gaps) {
+  std::vector<int32_t> ids(test.sequences * test.length);
+  for (int64_t i = 0; i < std::ssize(ids); ++i) {
+    ids[i] = static_cast<int32_t>(static_cast<double>(test.vocab) * std::pow(noise(stream, i), 4));
+    if (with_gaps && i % 7 == 3) ids[i] = -1;
+  }
+  ids[0] = static_cast<int32_t>(test.vocab - 1);
+  return ids;
+}
+
+// No memory is shared, so that what an op fails to write stays poisoned.
+MemoryPlan guarded_plan(Program& program, const Target& target) {
+  MemoryPlan plan = plan_memory(program, target);
+  plan.device_bytes = plan.host_bytes = 0;
+  for (size_t id = 0; id < program.buffers.size(); ++id) {
+    int64_t& end = program.buffers[id].space == Space::device ? plan.device_bytes : plan.host_bytes;
+    plan.offsets[id] = end;
+    end += round_up(program.buffers[id].bytes + kGuardBytes, kBufferAlignment);
+  }
+  return plan;
+}
+
+Tensor guard_of(const Program& program, int32_t id) {
+  return {id, DType::u8, program.buffers[id].bytes, 1, kGuardBytes};
+}
+
+void poison(Executable& executable, const Tensor& tensor) {
+  executable.upload(tensor, std::string(tensor.bytes(), kPoison).data());
+}
+
+void poison_all(Executable& executable, const Parameters& parameters) {
+  const Program& program = executable.program();
+  for (int32_t id = 0; id < std::ssize(program.buffers); ++id) {
+    poison(executable, guard_of(program, id));
+    if (program.buffers[id].temporary()) poison(executable, {id, DType::u8, 0, 1, program.buffers[id].bytes});
+  }
+  for (const Parameter& parameter : parameters.list()) {
+    if (parameters.gradients) poison(executable, parameter.in(parameters.gradients));
+  }
+}
+
+void check_guards(Executable& executable) {
+  std::string guard(kGuardBytes, 0);
+  for (int32_t id = 0; id < std::ssize(executable.program().buffers); ++id) {
+    executable.download(guard_of(executable.program(), id), guard.data());
+    if (guard.find_first_not_of(kPoison) != std::string::npos) fail("a kernel wrote past the end of buffer {}", id);
+  }
+}
+
+Results collect(Executable& executable, const Parameters& parameters, bool with_weights) {
+  Results results;
+  for (const auto& [name, tensor] : executable.program().named) {
+    if (name.starts_with(kResultPrefix)) results[name.substr(kResultPrefix.size())] = executable.read(tensor);
+  }
+  for (const Parameter& p : parameters.list()) {
+    if (parameters.gradients) results["gradient of " + p.name] = executable.read(p.padded_in(parameters.gradients));
+    if (!with_weights) continue;
+    results["master " + p.name] = executable.read(p.padded_in(parameters.master));
+    results["working " + p.name] = executable.read(p.padded_in(parameters.working));
+  }
+  // Both micro-batches see the same inputs.
+  std::vector<float> objective = results[results.contains("losses") ? "losses" : "output"];
+  for (int64_t i = 0; i < std::ssize(objective); ++i) {
+    objective[i] *= 2 * (results.contains("losses") ? kInverseTokens : noise(0, i));
+  }
+  results["objective"] = std::move(objective);
+  return results;
+}
+
+}  // namespace
+
+Tensor Trial::parameter(int64_t rows, int64_t cols, Role role, Init init, int64_t padding_rows) {
+  const std::string name = fmt::format("parameter {} [{} x {}]", parameters_++, rows, cols);
+  return recorder_.parameter({name, rows, cols, role, std::move(init), {}, padding_rows});
+}
+
+Tensor Trial::weight(int64_t outputs, int64_t inputs, int64_t padding_rows) {
+  return parameter(outputs, inputs, Role::matrix, Init::normal(1 / std::sqrt(inputs)), padding_rows);
+}
+
+Tensor Trial::vector(int64_t size, double centre) {
+  const uint32_t stream = 16 + parameters_;
+  return parameter(1, size, Role::vector, Init::from([=](int64_t i) { return centre + noise(stream, i) / 2; }));
+}
+
+Tensor Trial::input(int64_t cols, double deviation) {
+  return copy(recorder_, parameter(rows(), cols, Role::embedding, Init::normal(deviation)));
+}
+
+void Trial::result(const std::string& name, const Tensor& x) {
+  Tensor& kept = recorder_.program().named[std::string(kResultPrefix) + name];
+  if (!kept) kept = recorder_.program().allocate(x.rows, x.cols, DType::f32, Purpose::state);
+  recorder_.emit(Convert{.in = x, .out = {kept}});
+}
+
+void Trial::output(const Tensor& x) {
+  result("output", x);
+  if (recorder_.pass().mode != Mode::train) return;
+  Tape tape(recorder_);
+  const Tensor gradient = recorder_.like(x);
+  const auto value = [&](int64_t row, int64_t col) { return noise(0, row * x.cols + col); };
+  recorder_.emit(Convert{.in = recorder_.constant("gradient", x.rows, x.cols, value), .out = {gradient}});
+  tape.add_gradient(x, gradient);
+  tape.run();
+}
+
+void Trial::loss(const Head& head, int64_t chunk) {
+  const Tensor losses = recorder_.temporary(rows(), 1, DType::f32);
+  head_loss(recorder_, head, targets_, losses, chunk);
+  result("losses", losses);
+}
+
+Results run_case(const Case& test, Backend& backend, Precision precision, const WeightSource& weights) {
+  const bool training = test.mode == Mode::train;
+  Program program{.precision = precision};
+  const Tensor targets = program.allocate(test.sequences * test.length, 1, DType::i32, Purpose::state);
+  Pass pass{.mode = test.mode,
+            .tokens = program.allocate(targets.rows, 1, DType::i32, Purpose::state),
+            .length = test.length,
+            .start = test.mode == Mode::decode ? program.allocate(1, 1, DType::i32, Purpose::state) : Tensor{},
+            .capacity = 2 * test.length + 3,
+            .step = program.allocate_struct(StepInput{0.5, 2, 4, 0.9F, kInverseTokens, 3, 4, 5}),
+            .result = program.allocate_struct<StepResult>(),
+            .dropout = 0.25F,
+            .seed = 11};
+  Parameters parameters = Recorder::declared_by(
+      [&](Recorder& recorder) {
+        Trial trial(recorder, targets);
+        test.record(trial);
+      },
+      test.sequences, test.length);
+  parameters.allocate(program, training);
+  for (const bool accumulate : {false, true}) {
+    pass.accumulate = accumulate;
+    Recorder recorder(program, parameters, pass);
+    Trial trial(recorder, targets);
+    test.record(trial);
+    program.add_routine("micro-batch", recorder.finish());
+  }
+  Recorder updater(program, parameters, pass);
+  if (test.update) test.update(updater);
+  const int update = program.add_routine("update", updater.finish());
+  const int rescale = precision == Precision::fp8 && training ? use_fp8(program, parameters).rescale : -1;
+  fuse(program, backend.target());
+
+  MemoryPlan plan = guarded_plan(program, backend.target());
+  Executable executable(backend, std::move(program), std::move(plan));
+  executable.load(parameters, weights);
+  executable.upload(pass.tokens, random_ids(test, 1, false).data());
+  executable.upload(targets, random_ids(test, 2, true).data());
+  for (int round = 0; rescale >= 0 && round < kFp8CalibrationRounds + 1; ++round) {
+    executable.run(0);
+    executable.run(rescale);
+  }
+  poison_all(executable, parameters);
+  executable.run(0);
+  const auto second_start = static_cast<int32_t>(test.length);
+  if (pass.start) executable.upload(pass.start, &second_start);
+  for (const int routine : {1, update, update}) executable.run(routine);
+  check_guards(executable);
+  return collect(executable, parameters, test.update != nullptr);
+}
+
+}  // namespace lmsmith

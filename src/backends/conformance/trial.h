@@ -1,0 +1,64 @@
+// One small program, recorded on random inputs and run as a real one is.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "ops/backend.h"
+#include "ops/loss.h"
+#include "ops/recorder.h"
+#include "ops/step_state.h"
+
+namespace lmsmith {
+
+// What a case records on. The parameters' gradients are results too.
+class Trial {
+ public:
+  Trial(Recorder& recorder, const Tensor& targets) : recorder_(recorder), targets_(targets) {}
+
+  operator Recorder&() { return recorder_; }  // NOLINT(google-explicit-constructor): ops take it as it is
+  Recorder& recorder() { return recorder_; }
+  int64_t rows() const { return recorder_.pass().tokens.size(); }
+
+  // Parameters: a matrix that keeps its input's size, a vector around `centre`, and one read as an activation.
+  Tensor weight(int64_t outputs, int64_t inputs, int64_t padding_rows = 0);
+  Tensor vector(int64_t size, double centre = 0);
+  Tensor input(int64_t cols, double deviation = 1);
+
+  // Makes `x` a result and, in training, runs backward from a random gradient for it.
+  void output(const Tensor& x);
+  void loss(const Head& head, int64_t chunk);
+  void result(const std::string& name, const Tensor& x);
+
+ private:
+  Tensor parameter(int64_t rows, int64_t cols, Role role, Init init, int64_t padding_rows = 0);
+
+  Recorder& recorder_;
+  Tensor targets_;
+  int parameters_ = 0;
+};
+
+struct Case {
+  std::string name;
+  int64_t sequences = 1;
+  int64_t length = 1;
+  std::function<void(Trial&)> record;
+  int64_t vocab = 1;  // of the random tokens and targets
+  Mode mode = Mode::train;
+  // Recorded as a routine of its own after the micro-batches, and run twice; the weights are then results.
+  std::function<void(Recorder&)> update;
+  double slack = 1;      // on the precision's tolerance
+  bool fp8 = false;      // whether FP8 changes anything here
+  bool for_gpu = false;  // sized to fill a GPU, and only slow elsewhere
+};
+
+const std::vector<Case>& conformance_cases();
+
+using Results = std::map<std::string, std::vector<float>>;
+
+// Two micro-batches, or two calls of a decoder. Every temporary starts as NaN and is followed by guard bytes, and a
+// damaged guard is an Error. The result "objective" has terms whose sum is what the gradients are the gradients of.
+Results run_case(const Case& test, Backend& backend, Precision precision, const WeightSource& weights);
+
+}  // namespace lmsmith

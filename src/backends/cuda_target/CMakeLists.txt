@@ -1,0 +1,1 @@
+lmsmith_room(cuda_target USES ops)

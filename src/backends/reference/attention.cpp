@@ -1,0 +1,154 @@
+#include "ops/attention.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "backends/reference/kernels.h"
+
+namespace lmsmith::reference {
+namespace {
+
+double dot(const double* a, const double* b, int64_t size) {
+  double sum = 0;
+  for (int64_t i = 0; i < size; ++i) sum += a[i] * b[i];
+  return sum;
+}
+
+void add_scaled(double* to, double scale, const double* from, int64_t size) {
+  for (int64_t i = 0; i < size; ++i) to[i] += scale * from[i];
+}
+
+int64_t shared_column(const Heads& heads, int64_t query_head) {
+  return query_head / (heads.queries / heads.keys) * heads.size;
+}
+
+void attention(const Attention& op) {
+  const Heads& heads = op.heads;
+  const int64_t start = start_of(op.start);
+  const int64_t kv_columns = heads.columns() - heads.key_column();
+  for (int64_t i = 0; op.cache && i < op.qkv.rows; ++i) {
+    Matrix(op.qkv.slice(i * op.qkv.cols + heads.key_column(), kv_columns)).store(op.cache.slice_rows(start + i, 1));
+  }
+  Matrix qkv(op.qkv);
+  Matrix cache(op.cache.slice_rows(0, start + op.length));
+  Matrix out = Matrix::zeros_like(op.out);
+  Matrix log_sum(op.sequences() * heads.queries, op.length);
+  for (int64_t row = 0; row < qkv.rows(); ++row) {
+    const int64_t t = row % op.length;
+    for (int64_t h = 0; h < heads.queries; ++h) {
+      const auto key = [&](int64_t s) {
+        return (op.cache ? &cache(s, 0) : &qkv(row - t + s, heads.key_column())) + shared_column(heads, h);
+      };
+      std::vector<double> scores;
+      for (int64_t s = 0; s <= start + t; ++s) {
+        scores.push_back(dot(&qkv(row, h * heads.size), key(s), heads.size) / std::sqrt(heads.size));
+      }
+      const double top = std::ranges::max(scores);
+      double sum = 0;
+      for (const double score : scores) sum += std::exp(score - top);
+      log_sum(row / op.length * heads.queries + h, t) = top + std::log(sum);
+      for (int64_t s = 0; s <= start + t; ++s) {
+        add_scaled(&out(row, h * heads.size), std::exp(scores[s] - top) / sum, key(s) + kv_columns / 2, heads.size);
+      }
+    }
+  }
+  out.store(op.out);
+  log_sum.store(op.log_sum);
+}
+
+void attention_backward(const AttentionBackward& op) {
+  const Heads& heads = op.heads;
+  const double scale = 1 / std::sqrt(heads.size);
+  Matrix qkv(op.qkv);
+  Matrix out(op.out);
+  Matrix d_out(op.d_out);
+  const Matrix log_sum(op.log_sum);
+  Matrix d_qkv = Matrix::zeros_like(op.d_qkv);
+  for (int64_t row = 0; row < qkv.rows(); ++row) {
+    const int64_t t = row % op.length;
+    for (int64_t h = 0; h < heads.queries; ++h) {
+      const int64_t q = h * heads.size;
+      const int64_t k = heads.key_column() + shared_column(heads, h);
+      const int64_t v = heads.value_column() + shared_column(heads, h);
+      const double expected = dot(&d_out(row, q), &out(row, q), heads.size);
+      for (int64_t s = row - t; s <= row; ++s) {
+        const double score = scale * dot(&qkv(row, q), &qkv(s, k), heads.size);
+        const double weight = std::exp(score - log_sum(row / op.length * heads.queries + h, t));
+        const double d_score = weight * (dot(&d_out(row, q), &qkv(s, v), heads.size) - expected);
+        add_scaled(&d_qkv(row, q), scale * d_score, &qkv(s, k), heads.size);
+        add_scaled(&d_qkv(s, k), scale * d_score, &qkv(row, q), heads.size);
+        add_scaled(&d_qkv(s, v), weight, &d_out(row, q), heads.size);
+      }
+    }
+  }
+  d_qkv.store(op.d_qkv);
+}
+
+// `direction` is 1 to turn and -1 to turn back.
+void turn(double* head, const double* turns, int64_t size, double direction) {
+  for (int64_t j = 0; j < size / 2; ++j) {
+    const double x = head[j];
+    const double y = head[j + size / 2];
+    head[j] = x * turns[2 * j] - direction * y * turns[2 * j + 1];
+    head[j + size / 2] = y * turns[2 * j] + direction * x * turns[2 * j + 1];
+  }
+}
+
+double inverse_rms(const double* head, int64_t size, float epsilon) {
+  return 1 / std::sqrt(dot(head, head, size) / static_cast<double>(size) + epsilon);
+}
+
+void rotary(const Rotary& op) {
+  const int64_t size = op.heads.size;
+  Matrix x(op.in);
+  Matrix turns(op.turns);
+  const Matrix query_gain(op.norm.query_gain, 1, size, 1);
+  const Matrix key_gain(op.norm.key_gain, 1, size, 1);
+  for (int64_t row = 0; row < x.rows(); ++row) {
+    for (int64_t h = 0; h < op.heads.queries + op.heads.keys; ++h) {
+      double* head = &x(row, h * size);
+      const double scale = op.norm.enabled ? inverse_rms(head, size, op.norm.epsilon) : 1;
+      for (int64_t j = 0; j < size; ++j) head[j] *= scale * (h < op.heads.queries ? query_gain : key_gain)[j];
+      turn(head, &turns(start_of(op.start) + row % op.length, 0), size, 1);
+    }
+  }
+  x.store(op.out);
+}
+
+void rotary_backward(const RotaryBackward& op) {
+  const int64_t size = op.heads.size;
+  Matrix x(op.in);
+  Matrix d(op.d_out);
+  Matrix turns(op.turns);
+  const std::array gains{Matrix(op.norm.query_gain, 1, size, 1), Matrix(op.norm.key_gain, 1, size, 1)};
+  std::array d_gains{Matrix(1, size), Matrix(1, size)};
+  for (int64_t row = 0; row < d.rows(); ++row) {
+    for (int64_t h = 0; h < op.heads.queries + op.heads.keys; ++h) {
+      double* d_head = &d(row, h * size);
+      turn(d_head, &turns(row % op.length, 0), size, -1);
+      if (!op.norm.enabled) continue;
+      const size_t kind = h < op.heads.queries ? 0 : 1;
+      const double* head = &x(row, h * size);
+      const double scale = inverse_rms(head, size, op.norm.epsilon);
+      for (int64_t j = 0; j < size; ++j) {
+        d_gains[kind][j] += d_head[j] * head[j] * scale;
+        d_head[j] *= gains[kind][j] * scale;
+      }
+      add_scaled(d_head, -dot(d_head, head, size) * scale * scale / static_cast<double>(size), head, size);
+    }
+  }
+  d.store(op.d_in);
+  d_gains[0].store(op.d_query_gain);
+  d_gains[1].store(op.d_key_gain);
+}
+
+}  // namespace
+
+void add_attention_kernels(Kernels& kernels) {
+  kernels.add(attention);
+  kernels.add(attention_backward);
+  kernels.add(rotary);
+  kernels.add(rotary_backward);
+}
+
+}  // namespace lmsmith::reference

@@ -1,0 +1,81 @@
+#include "models/layers.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "core/portable.h"
+#include "ops/matmul.h"
+#include "ops/norm.h"
+
+namespace lmsmith {
+namespace {
+
+constexpr int64_t kVocabularyMultiple = 128;
+
+// Pairs that turn only a few times within the original context are slowed by `factor`; fast ones are left alone.
+double stretched(double frequency, const RopeScaling& scaling) {
+  const double turns = static_cast<double>(scaling.original_context) * frequency / (2 * std::numbers::pi);
+  const double kept = std::clamp(
+      (turns - scaling.low_frequency_factor) / (scaling.high_frequency_factor - scaling.low_frequency_factor), 0., 1.);
+  return frequency * (kept + (1 - kept) / scaling.factor);
+}
+
+}  // namespace
+
+std::vector<double> rotary_frequencies(const ModelConfig& config) {
+  std::vector<double> frequencies;
+  for (int64_t channel = 0; channel < config.head_size; channel += 2) {
+    const double plain =
+        std::pow(config.rope_base, -static_cast<double>(channel) / static_cast<double>(config.head_size));
+    frequencies.push_back(config.rope_scaling ? stretched(plain, *config.rope_scaling) : plain);
+  }
+  return frequencies;
+}
+
+Tensor Layers::parameter(Parameter parameter) const {
+  parameter.name = prefix_ + parameter.name;
+  return recorder_.parameter(std::move(parameter));
+}
+
+Tensor Layers::vector(const std::string& name, int64_t size, const Init& init) const {
+  return parameter({name, 1, size, Role::vector, init});
+}
+
+Tensor Layers::vocabulary_table(const std::string& name, Role role, const Init& init, int64_t width) const {
+  const int64_t padding = round_up(config_.vocab, kVocabularyMultiple) - config_.vocab;
+  return parameter({name + ".weight", config_.vocab, width > 0 ? width : config_.width, role, init, {}, padding});
+}
+
+Tensor Layers::linear(const std::string& name, const Tensor& x, int64_t outputs, const LinearOptions& options) const {
+  const Tensor weight = parameter({name + ".weight", outputs, x.cols, Role::matrix, options.init, options.parts});
+  const Tensor bias = options.bias ? vector(name + ".bias", outputs, Init::constant(0)) : Tensor{};
+  return lmsmith::linear(recorder_, x, weight, bias);
+}
+
+Tensor Layers::layer_norm(const std::string& name, const Tensor& x) const {
+  const Tensor gain = vector(name + ".weight", x.cols, Init::constant(1));
+  const Tensor bias = vector(name + ".bias", x.cols, Init::constant(0));
+  return lmsmith::layer_norm(recorder_, x, gain, bias, static_cast<float>(config_.norm_epsilon));
+}
+
+Tensor Layers::rms_norm(const std::string& name, const Tensor& x) const {
+  const Tensor gain = vector(name + ".weight", x.cols, Init::constant(1));
+  return lmsmith::rms_norm(recorder_, x, gain, static_cast<float>(config_.norm_epsilon));
+}
+
+Tensor Layers::qkv(const Tensor& x, LinearOptions options) const {
+  const Heads h = heads();
+  options.parts = {h.queries * h.size, h.keys * h.size, h.keys * h.size};
+  return linear("attn_qkv", x, h.columns(), options);
+}
+
+Tensor Layers::rotary(const Tensor& qkv, const HeadNorm& norm) const {
+  return lmsmith::rotary(recorder_, qkv, heads(), rotary_frequencies(config_), norm);
+}
+
+Tensor Layers::residual(const Tensor& x, const Tensor& branch) const {
+  return add(recorder_, x, dropout(recorder_, branch));
+}
+
+}  // namespace lmsmith

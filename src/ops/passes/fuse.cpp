@@ -1,0 +1,161 @@
+#include "ops/passes/fuse.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "ops/loss.h"
+#include "ops/matmul.h"
+#include "ops/norm.h"
+
+namespace lmsmith {
+namespace {
+
+// An op's main result, and the byproducts that it makes of it.
+struct Product {
+  Tensor* tensor = nullptr;
+  Byproducts* also = nullptr;
+};
+
+Product product_of(Op& op) {
+  if (auto* matmul = op.as<Matmul>()) return {matmul->activates() ? &matmul->activated : &matmul->out, &matmul->also};
+  if (auto* norm = op.as<Norm>()) return {&norm->out, &norm->also};
+  if (auto* norm = op.as<NormBackward>()) return {&norm->d_in, &norm->also};
+  if (auto* activate = op.as<Activate>()) return {&activate->out, &activate->also};
+  if (auto* activate = op.as<ActivateBackward>()) return {&activate->d_in, &activate->also};
+  if (auto* loss = op.as<CrossEntropy>()) return {&loss->d_logits, &loss->also};
+  if (auto* derive = op.as<Derive>()) return {&derive->in, &derive->also};
+  return {};
+}
+
+// Each rule returns the one op that does the work of `producer` and then of `consumer`, if there is one.
+
+std::optional<Op> with_residual(Op producer, const Add& add) {
+  const Product product = product_of(producer);
+  Tensor* residual = nullptr;
+  if (auto* matmul = producer.as<Matmul>(); matmul != nullptr && matmul->activation == Activation::none) {
+    residual = &matmul->residual;
+  }
+  if (auto* norm = producer.as<NormBackward>()) residual = &norm->residual;
+  if (residual == nullptr || *residual || product.also->any() || add.a == add.b) return {};
+  if (*product.tensor != add.a && *product.tensor != add.b) return {};
+  *residual = *product.tensor == add.a ? add.b : add.a;
+  *product.tensor = add.out;
+  return producer;
+}
+
+Matmul* plain_matmul(Op& op, const Tensor& out) {
+  auto* matmul = op.as<Matmul>();
+  if (matmul == nullptr || matmul->out != out) return nullptr;
+  return matmul->activation == Activation::none && !matmul->residual && !matmul->also.any() ? matmul : nullptr;
+}
+
+std::optional<Op> with_activation(Op producer, const Activate& activate) {
+  Matmul* matmul = plain_matmul(producer, activate.in);
+  if (matmul == nullptr) return {};
+  matmul->activation = activate.kind;
+  matmul->activated = activate.out;
+  return producer;
+}
+
+std::optional<Op> with_slope(Op producer, const ActivateBackward& slope) {
+  Matmul* matmul = plain_matmul(producer, slope.d_out);
+  if (matmul == nullptr || slope.kind == Activation::swiglu) return {};
+  matmul->activation = slope.kind;
+  matmul->activation_input = slope.in;
+  matmul->out = slope.d_in;
+  return producer;
+}
+
+std::optional<Op> with_byproducts(Op producer, const Derive& derive) {
+  const Product product = product_of(producer);
+  if (product.tensor == nullptr || *product.tensor != derive.in) return {};
+  Byproducts& also = *product.also;
+  if ((also.column_sums && derive.also.column_sums) || (also.fp8_scale && derive.also.fp8_scale)) return {};
+  const Total sums = also.column_sums ? also.column_sums : derive.also.column_sums;
+  if (derive.also.fp8_scale) also = derive.also;
+  also.column_sums = sums;
+  return producer;
+}
+
+std::optional<Op> merged(const Op& producer, const Op& consumer) {
+  if (const auto* add = consumer.as<Add>()) return with_residual(producer, *add);
+  if (const auto* activate = consumer.as<Activate>()) return with_activation(producer, *activate);
+  if (const auto* slope = consumer.as<ActivateBackward>()) return with_slope(producer, *slope);
+  if (const auto* derive = consumer.as<Derive>()) return with_byproducts(producer, *derive);
+  return {};
+}
+
+class Fuser {
+ public:
+  Fuser(const Program& program, const Target& target, Ops ops) : program_(program), target_(target) {
+    for (const Op& op : ops) count_reads(op, 1);
+    for (Op& op : ops) {
+      if (!absorb(op)) fused_.push_back(std::move(op));
+    }
+    for (Op& op : fused_) discard_unread(op);
+  }
+
+  Ops finish() { return std::move(fused_); }
+
+ private:
+  static constexpr int kReach = 8;  // ops; a producer further back would only lengthen lives
+
+  void count_reads(const Op& op, int change) {
+    for (const Tensor& input : op.inputs()) readers_[input.buffer] += change;
+  }
+
+  // Moves `consumer` up into an earlier op, past ops that have nothing to do with it.
+  bool absorb(const Op& consumer) {
+    const std::vector<Tensor> inputs = consumer.inputs();
+    const std::vector<Tensor> outputs = consumer.outputs();
+    for (auto op = fused_.rbegin(); op != fused_.rend() && op - fused_.rbegin() < kReach; ++op) {
+      if (std::optional<Op> both = merged(*op, consumer); both && loses_nothing(*op, *both) && target_.offers(*both)) {
+        count_reads(*op, -1);
+        count_reads(consumer, -1);
+        count_reads(*both, 1);
+        *op = std::move(*both);
+        return true;
+      }
+      if (std::ranges::any_of(inputs, [&](const Tensor& t) { return op->writes(t); })) break;
+      if (std::ranges::any_of(outputs, [&](const Tensor& t) { return op->writes(t) || op->reads(t); })) break;
+    }
+    return false;
+  }
+
+  // An output that the merged op no longer writes must have had the consumer as its only reader.
+  bool loses_nothing(const Op& producer, const Op& both) {
+    return std::ranges::all_of(producer.outputs(), [&](const Tensor& output) {
+      return both.writes(output) || (program_.is_temporary(output) && readers_[output.buffer] == 1);
+    });
+  }
+
+  void discard_unread(Op& op) {
+    const auto discard = [&](const std::function<Tensor*(Op&)>& output_of) {
+      Op leaner = op;
+      Tensor* output = output_of(leaner);
+      if (output == nullptr || !program_.is_temporary(*output)) return;
+      if (readers_[output->buffer] > static_cast<int>(op.reads(*output))) return;
+      *output = output->discarded();
+      if (target_.offers(leaner)) op = std::move(leaner);
+    };
+    if (const Product product = product_of(op); product.also != nullptr && product.also->any()) {
+      discard([](Op& o) { return product_of(o).tensor; });
+    }
+    if (const auto* matmul = op.as<Matmul>(); matmul != nullptr && matmul->activates()) {
+      discard([](Op& o) { return &o.as<Matmul>()->out; });
+    }
+  }
+
+  const Program& program_;
+  const Target& target_;
+  std::map<int32_t, int> readers_;  // by buffer
+  Ops fused_;
+};
+
+}  // namespace
+
+void fuse(Program& program, const Target& target) {
+  for (Routine& routine : program.routines) routine.ops = Fuser(program, target, std::move(routine.ops)).finish();
+}
+
+}  // namespace lmsmith

@@ -1,0 +1,140 @@
+#include "backends/conformance.h"
+
+#include <cmath>
+
+#include "backends/conformance/trial.h"
+#include "backends/open.h"
+#include "core/random.h"
+#include "ops/elementwise.h"
+#include "ops/host_backend.h"
+#include "support/testing.h"
+
+namespace lmsmith {
+namespace {
+
+void expect_conformance(Backend& backend) {
+  int checked = 0;
+  check_conformance(backend, "", [&](const Verdict& verdict) {
+    ++checked;
+    EXPECT_TRUE(verdict.passed) << verdict.name << ": error " << verdict.error << " in " << verdict.detail;
+  });
+  EXPECT_GT(checked, 100);
+}
+
+TEST(Conformance, Cpu) { expect_conformance(*open_backend("cpu")); }
+
+TEST(Conformance, Cuda) {
+  if (!has_gpu()) GTEST_SKIP() << "there is no GPU";
+  expect_conformance(*open_backend("cuda"));
+}
+
+// The reference, with a fault in its activations.
+class Faulty final : public HostBackend {
+ public:
+  explicit Faulty(std::function<void(const Activate&)> fault) : fault_(std::move(fault)) {}
+  const DeviceInfo& info() const override { return info_; }
+  const Target& target() const override { return sound_->target(); }
+  double peak_flops(Precision) const override { return 1; }
+
+ private:
+  std::function<void()> prepare(const Op& op) override {
+    return [this, &op] {
+      sound_->compile({op}, Precision::fp32, {})->run();
+      if (const auto* activate = op.as<Activate>()) fault_(*activate);
+    };
+  }
+
+  std::unique_ptr<Backend> sound_ = open_backend("reference");
+  DeviceInfo info_{.precisions = {Precision::fp32}};
+  std::function<void(const Activate&)> fault_;
+};
+
+bool passes(const std::function<void(const Activate&)>& fault) {
+  Faulty backend(fault);
+  std::vector<bool> verdicts;
+  check_conformance(backend, "tanh 5x7", [&](const Verdict& verdict) { verdicts.push_back(verdict.passed); });
+  return verdicts.at(0);
+}
+
+TEST(Conformance, CatchesWrongValuesNanAndOverruns) {
+  EXPECT_TRUE(passes([](const Activate&) {}));
+  EXPECT_FALSE(passes([](const Activate& op) { op.out.data<float>()[3] += 0.01F; }));
+  EXPECT_FALSE(passes([](const Activate& op) { op.out.data<float>()[3] = NAN; }));
+  EXPECT_FALSE(passes([](const Activate& op) { op.out.data<float>()[op.out.size()] = 0; }));
+}
+
+double objective(const Results& results) {
+  double sum = 0;
+  for (const float term : results.at("objective")) sum += term;
+  return sum;
+}
+
+// Along each parameter's gradient with random weights on its elements, so that every element counts and the slope is
+// far from zero.
+void expect_finite_differences(const Case& test) {
+  const auto reference = open_backend("reference");
+  std::vector<Parameter> parameters;
+  const Results base = run_case(test, *reference, Precision::fp32, [&](const Parameter& parameter, float* values) {
+    parameters.push_back(parameter);
+    initial_weights(1)(parameter, values);
+  });
+  for (const Parameter& moved : parameters) {
+    const std::vector<float>& gradient = base.at("gradient of " + moved.name);
+    std::vector<double> direction(moved.size());
+    double slope = 0;
+    for (int64_t i = 0; i < moved.size(); ++i) {
+      const double spread = moved.init.kind == Init::Kind::normal ? moved.init.scale : 1;
+      direction[i] = std::copysign(spread * uniform(philox(2, i, 0, 0, 0).word[0]), gradient[i]);
+      slope += direction[i] * gradient[i];
+    }
+    const auto objective_at = [&](double distance) {
+      return objective(run_case(test, *reference, Precision::fp32, [&](const Parameter& parameter, float* values) {
+        initial_weights(1)(parameter, values);
+        for (int64_t i = 0; parameter.id == moved.id && i < moved.size(); ++i) {
+          values[i] += static_cast<float>(distance * direction[i]);
+        }
+      }));
+    };
+    const double step = 4e-3;
+    EXPECT_NEAR((objective_at(step) - objective_at(-step)) / (2 * step), slope, 2e-3 * slope + 1e-3)
+        << test.name << ", " << moved.name;
+  }
+}
+
+TEST(BackwardRules, MatchFiniteDifferences) {
+  int checked = 0;
+  for (const Case& test : conformance_cases()) {
+    // The penalty is in the gradient but by design not in the loss: see the next test.
+    if (test.mode != Mode::train || test.for_gpu || test.update || test.name.ends_with("penalised")) continue;
+    if (test.name.starts_with("model") && test.length > 1) continue;  // nothing new, and slow
+    expect_finite_differences(test);
+    ++checked;
+  }
+  EXPECT_GT(checked, 30);
+}
+
+TEST(BackwardRules, MaxLogitPenaltyPullsOnTheLargestLogit) {
+  const auto gradient = [](float penalty) {
+    const auto record = [=](Trial& t) {
+      const Tensor hidden = t.input(1);
+      t.loss({hidden, t.weight(2, 1), {.vocab = 2, .max_logit_penalty = penalty}}, 1);
+    };
+    const auto weights = [](const Parameter& parameter, float* values) {
+      for (int i = 0; i < parameter.size(); ++i) values[i] = parameter.id == 0 ? 1.0F : 3.0F - static_cast<float>(i);
+    };
+    return run_case({"", 1, 1, record, 2}, *open_backend("reference"), Precision::fp32, weights)
+        .at("gradient of parameter 1 [2 x 1]");
+  };
+  // The logits are 3 and 2, and two micro-batches count a quarter each.
+  EXPECT_NEAR(gradient(0.1F)[0] - gradient(0)[0], 0.5 * 0.1 * 3, 1e-6);
+  EXPECT_EQ(gradient(0.1F)[1], gradient(0)[1]);
+}
+
+TEST(OpenBackend, RefusesWhatItCannotName) {
+  for (const char* device : {"gpu", "cuda:", "cuda:-1", "cuda:1x"}) {
+    EXPECT_THAT([&] { open_backend(device); }, Refuses(device, "auto, cpu, cuda"));
+  }
+}
+
+}  // namespace
+}  // namespace lmsmith

@@ -11,7 +11,7 @@ compile = cmake --build $(1) -j $(JOBS)
 .PHONY: all configure demo test test-interop lint install bundle package clean
 
 all: configure
-	$(call compile,$(BUILD)) --target lmsmith lmsmith_modules
+	$(call compile,$(BUILD)) --target lmsmith_cli
 
 configure:
 	@scripts/setup.sh build

@@ -1,0 +1,71 @@
+#include "backends/cpu/activation.h"
+
+#include "backends/cpu/functions.h"
+
+namespace lmsmith::cpu {
+namespace {
+
+struct Curve {
+  Vec value, slope;
+};
+
+// For SwiGLU, the function of the gate.
+template <Activation kKind>
+HWY_INLINE Curve curve(Vec x) {
+  if constexpr (kKind == Activation::gelu) {
+    constexpr float kLinear = 1.5957691216F;  // (1 + tanh(u)) / 2 is sigmoid(2 u)
+    constexpr float kCubic = kLinear * 0.044715F;
+    const Vec s = sigmoid(x * (kLinear + kCubic * (x * x)));
+    return {x * s, s + x * s * (1 - s) * (kLinear + 3 * kCubic * (x * x))};
+  } else if constexpr (kKind == Activation::relu2) {
+    const Vec positive = at_least(0, x);
+    return {positive * positive, positive + positive};
+  } else if constexpr (kKind == Activation::swiglu) {
+    const Vec s = sigmoid(x);
+    return {x * s, s + x * s * (1 - s)};
+  } else if constexpr (kKind == Activation::tanh) {
+    const Vec t = tanh(x);
+    return {t, 1 - t * t};
+  } else if constexpr (kKind == Activation::sigmoid) {
+    const Vec s = sigmoid(x);
+    return {s, s * (1 - s)};
+  } else {
+    return {x, splat(1)};
+  }
+}
+
+template <class Body>
+HWY_INLINE void with_constant(Activation kind, const Body& body) {
+  switch (kind) {
+    case Activation::none: return body.template operator()<Activation::none>();
+    case Activation::gelu: return body.template operator()<Activation::gelu>();
+    case Activation::relu2: return body.template operator()<Activation::relu2>();
+    case Activation::swiglu: return body.template operator()<Activation::swiglu>();
+    case Activation::tanh: return body.template operator()<Activation::tanh>();
+    case Activation::sigmoid: return body.template operator()<Activation::sigmoid>();
+  }
+}
+
+}  // namespace
+
+void apply_activation(Activation kind, Array in, Array out, int64_t size) {
+  with_constant(kind, [&]<Activation kKind>() LMSMITH_INLINE {
+    for_lanes(size, [&](Lanes at) LMSMITH_INLINE {
+      const Vec value = curve<kKind>(in[at]).value;
+      out.set(at, kKind == Activation::swiglu ? value * (in + size)[at] : value);
+    });
+  });
+}
+
+void apply_slope(Activation kind, Array in, Array d_out, Array d_in, int64_t size) {
+  with_constant(kind, [&]<Activation kKind>() LMSMITH_INLINE {
+    for_lanes(size, [&](Lanes at) LMSMITH_INLINE {
+      const Curve here = curve<kKind>(in[at]);
+      const Vec d = d_out[at];
+      d_in.set(at, kKind == Activation::swiglu ? d * here.slope * (in + size)[at] : d * here.slope);
+      if (kKind == Activation::swiglu) (d_in + size).set(at, d * here.value);
+    });
+  });
+}
+
+}  // namespace lmsmith::cpu

@@ -1,0 +1,251 @@
+// Causal attention, one head and one group of queries at a time. Scores are kept as [keys, queries], so that a vector
+// holds several queries and the softmax needs no sum across its lanes.
+#include "ops/attention.h"
+
+#include <cmath>
+
+#include "backends/cpu/functions.h"
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/tile.h"
+
+namespace lmsmith::cpu {
+namespace {
+
+constexpr int64_t kQueries = 32;    // in a group
+constexpr int64_t kKeys = 96;       // that the backward pass scores at once
+constexpr int64_t kFewQueries = 4;  // are decoded one by one
+
+// Hands out consecutive pieces of a thread's scratch.
+class Carver {
+ public:
+  explicit Carver(float* start) : next_(start) {}
+  float* take(int64_t floats) { return std::exchange(next_, next_ + floats); }
+
+ private:
+  float* next_;
+};
+
+int64_t padded_size(const Heads& heads) { return round_up(heads.size, kLanes); }
+float score_scale(const Heads& heads) { return 1 / std::sqrt(static_cast<float>(heads.size)); }
+
+// `scores` of key `key`, where the queries from `first_query` on may see it, and minus infinity elsewhere.
+HWY_INLINE Vec visible(Vec scores, int64_t key, int64_t first_query) {
+  if (key <= first_query) return scores;
+  return hn::IfThenElse(hn::FirstN(Floats(), std::min(key - first_query, kLanes)), splat(-INFINITY), scores);
+}
+
+// out[keys, queries] = scale * rows[keys, size] columns[size, queries]
+void score(const float* rows, const float* columns, float* out, int64_t keys, int64_t queries, const Heads& heads,
+           float scale) {
+  multiply(
+      {keys, queries, heads.size, rows, padded_size(heads), 1, columns, kQueries, out, kQueries, kTileColumns, scale});
+}
+
+// Replaces a vector of queries' scores with exp(score - maximum).
+void exponentiate(float* scores, int64_t keys, int64_t first_query, float* maxima, float* sums) {
+  Vec top = splat(-INFINITY);
+  for (int64_t s = 0; s < keys; ++s) top = hn::Max(top, visible(load(scores + s * kQueries), s, first_query));
+  Vec sum = splat(0);
+  for (int64_t s = 0; s < keys; ++s) {
+    const Vec weight = exp(visible(load(scores + s * kQueries), s, first_query) - top);
+    store(scores + s * kQueries, weight);
+    sum += weight;
+  }
+  store(maxima, top);
+  store(sums, sum);
+}
+
+// One query head of one sequence, with the keys and values that it reads.
+struct HeadView {
+  Matrix queries, keys, values, out;
+  float* log_sum;
+};
+
+HeadView head_view(const Attention& op, int64_t index) {
+  const Heads& heads = op.heads;
+  const int64_t row = index / heads.queries * op.length;
+  const int64_t head = index % heads.queries;
+  const int64_t shared = head / (heads.queries / heads.keys) * heads.size;
+  const Matrix keys =
+      op.cache ? Matrix(op.cache).from(0, shared) : Matrix(op.qkv).from(row, heads.key_column() + shared);
+  return {Matrix(op.qkv).from(row, head * heads.size), keys, keys.from(0, heads.keys * heads.size),
+          Matrix(op.out).from(row, head * heads.size), (Array(op.log_sum) + index * op.length).floats()};
+}
+
+void attend_in_groups(const Attention& op, const HeadView& head, Carver scratch) {
+  const int64_t size = op.heads.size;
+  const int64_t padded = padded_size(op.heads);
+  const int64_t start = start_of(op.start);
+  const int64_t positions = start + op.length;
+  float* keys = scratch.take(positions * padded);
+  float* values = scratch.take(positions * padded);
+  float* columns = scratch.take(padded * kQueries);
+  float* out = scratch.take(kQueries * padded);
+  float* scores = scratch.take(positions * kQueries);
+  widen(head.keys, keys, padded, positions, size);
+  widen(head.values, values, padded, positions, size);
+
+  for (int64_t t = 0; t < op.length; t += kQueries) {
+    const int64_t count = std::min(kQueries, op.length - t);
+    const int64_t seen = start + t + count;
+    widen_transposed(head.queries.from(t, 0), columns, kQueries, count, size);
+    score(keys, columns, scores, seen, count, op.heads, score_scale(op.heads));
+    float maxima[kQueries];
+    float sums[kQueries];
+    for (int64_t i = 0; i < count; i += kLanes) exponentiate(scores + i, seen, start + t + i, maxima + i, sums + i);
+    multiply({count, size, seen, scores, 1, kQueries, values, padded, out, padded});
+    for (int64_t i = 0; i < count; ++i) {
+      copy_rows({out + i * padded, 0}, head.out.from(t + i, 0), 1, size, 1 / sums[i]);
+      if (head.log_sum != nullptr) head.log_sum[t + i] = maxima[i] + std::log(sums[i]);
+    }
+  }
+}
+
+// Reads the cache where it lies, since nothing would reuse a copy.
+void attend_one_by_one(const Attention& op, const HeadView& head, Carver scratch) {
+  const int64_t size = op.heads.size;
+  float* out = scratch.take(padded_size(op.heads));
+  float* scores = scratch.take(op.cache.rows);
+  for (int64_t t = 0; t < op.length; ++t) {
+    const int64_t seen = start_of(op.start) + t + 1;
+    float top = -INFINITY;
+    for (int64_t s = 0; s < seen; ++s) {
+      scores[s] = score_scale(op.heads) * dot(head.queries[t], head.keys[s], size);
+      top = std::max(top, scores[s]);
+    }
+    Vec sum = splat(0);
+    for_lanes(seen, [&, weights = Array(scores)](Lanes at) LMSMITH_INLINE {
+      const Vec weight = at.only(exp(weights[at] - top));
+      weights.set(at, weight);
+      sum += weight;
+    });
+    std::fill_n(out, size, 0.0F);
+    for (int64_t s = 0; s < seen; ++s) add_scaled(out, scores[s], head.values[s], size);
+    copy_rows({out, 0}, head.out.from(t, 0), 1, size, 1 / sum_of(sum));
+  }
+}
+
+bool decodes_few(const Attention& op) { return op.cache && !op.log_sum && op.length <= kFewQueries; }
+
+void attention(const Attention& op, Context& context) {
+  if (op.cache) {
+    copy_rows(Matrix(op.qkv).from(0, op.heads.key_column()), Matrix(op.cache).from(start_of(op.start), 0), op.length,
+              op.cache.cols);
+  }
+  context.pool.run(op.sequences() * op.heads.queries, [&](int64_t index, int thread) {
+    (decodes_few(op) ? attend_one_by_one : attend_in_groups)(op, head_view(op, index),
+                                                             Carver(context.of_thread(thread)));
+  });
+}
+
+Scratch attention_scratch(const Attention& op) {
+  const int64_t padded = padded_size(op.heads);
+  if (decodes_few(op)) return {padded + op.cache.rows};
+  return {(op.cache ? op.cache.rows : op.length) * (2 * padded + kQueries) + 2 * kQueries * padded};
+}
+
+// The gradients of one key and value head of one sequence, and of the query heads that share it.
+class HeadBackward {
+ public:
+  static Scratch scratch(const AttentionBackward& op) {
+    return {(4 * op.length + 5 * kQueries) * padded_size(op.heads) + 2 * kKeys * kQueries};
+  }
+
+  HeadBackward(const AttentionBackward& op, int64_t sequence, Carver scratch)
+      : op_(op),
+        sequence_(sequence),
+        size_(op.heads.size),
+        padded_(padded_size(op.heads)),
+        keys_(scratch.take(op.length * padded_)),
+        values_(scratch.take(op.length * padded_)),
+        d_keys_(scratch.take(op.length * padded_)),
+        d_values_(scratch.take(op.length * padded_)),
+        queries_(scratch.take(kQueries * padded_)),
+        query_columns_(scratch.take(kQueries * padded_)),
+        d_out_(scratch.take(kQueries * padded_)),
+        d_out_columns_(scratch.take(kQueries * padded_)),
+        d_queries_(scratch.take(kQueries * padded_)),
+        weights_(scratch.take(kKeys * kQueries)),
+        d_scores_(scratch.take(kKeys * kQueries)) {}
+
+  void run(int64_t key_head) {
+    const int64_t key = op_.heads.key_column() + key_head * size_;
+    const int64_t value = op_.heads.value_column() + key_head * size_;
+    widen(at(op_.qkv, 0, key), keys_, padded_, op_.length, size_);
+    widen(at(op_.qkv, 0, value), values_, padded_, op_.length, size_);
+    std::fill_n(d_keys_, op_.length * padded_, 0.0F);
+    std::fill_n(d_values_, op_.length * padded_, 0.0F);
+    const int64_t sharing = op_.heads.queries / op_.heads.keys;
+    for (int64_t head = key_head * sharing; head < (key_head + 1) * sharing; ++head) {
+      for (int64_t t = 0; t < op_.length; t += kQueries) run_group(head, t, std::min(kQueries, op_.length - t));
+    }
+    copy_rows({d_keys_, padded_}, at(op_.d_qkv, 0, key), op_.length, size_, score_scale(op_.heads));
+    copy_rows({d_values_, padded_}, at(op_.d_qkv, 0, value), op_.length, size_);
+  }
+
+ private:
+  Matrix at(const Tensor& tensor, int64_t t, int64_t column) const {
+    return Matrix(tensor).from(sequence_ * op_.length + t, column);
+  }
+
+  void run_group(int64_t head, int64_t t, int64_t count) {
+    const int64_t column = head * size_;
+    widen(at(op_.qkv, t, column), queries_, padded_, count, size_);
+    widen(at(op_.d_out, t, column), d_out_, padded_, count, size_);
+    widen_transposed({queries_, padded_}, query_columns_, kQueries, count, padded_);
+    widen_transposed({d_out_, padded_}, d_out_columns_, kQueries, count, padded_);
+    float log_sums[kQueries] = {};
+    float expected[kQueries] = {};
+    std::copy_n(op_.log_sum.data<float>() + (sequence_ * op_.heads.queries + head) * op_.length + t, count, log_sums);
+    for (int64_t i = 0; i < count; ++i) expected[i] = dot(d_out_ + i * padded_, at(op_.out, t, column)[i], size_);
+
+    for (int64_t s = 0; s < t + count; s += kKeys) {
+      const int64_t keys = std::min(kKeys, t + count - s);
+      score(keys_ + s * padded_, query_columns_, weights_, keys, count, op_.heads, score_scale(op_.heads));
+      score(values_ + s * padded_, d_out_columns_, d_scores_, keys, count, op_.heads, 1);
+      for (int64_t i = 0; i < count; i += kLanes) {
+        differentiate(weights_ + i, d_scores_ + i, keys, t + i - s, load(log_sums + i), load(expected + i));
+      }
+      accumulate({keys, size_, count, weights_, kQueries, 1, d_out_, padded_, d_values_ + s * padded_, padded_});
+      accumulate({keys, size_, count, d_scores_, kQueries, 1, queries_, padded_, d_keys_ + s * padded_, padded_});
+      accumulate({count, size_, keys, d_scores_, 1, kQueries, keys_ + s * padded_, padded_, d_queries_, padded_},
+                 s > 0);
+    }
+    copy_rows({d_queries_, padded_}, at(op_.d_qkv, t, column), count, size_, score_scale(op_.heads));
+  }
+
+  // From scores to weights, and from the weights' gradients to the scores'.
+  static void differentiate(float* scores, float* d, int64_t keys, int64_t first_query, Vec log_sum, Vec expected) {
+    for (int64_t s = 0; s < keys; ++s, scores += kQueries, d += kQueries) {
+      const Vec weight = exp(visible(load(scores), s, first_query) - log_sum);
+      store(scores, weight);
+      store(d, weight * (load(d) - expected));
+    }
+  }
+
+  static void accumulate(Product product, bool begun = true) {
+    if (begun) product.addend = product.c;
+    multiply(product);
+  }
+
+  const AttentionBackward& op_;
+  int64_t sequence_, size_, padded_;
+  float *keys_, *values_, *d_keys_, *d_values_;                             // of the whole sequence
+  float *queries_, *query_columns_, *d_out_, *d_out_columns_, *d_queries_;  // of a group
+  float *weights_, *d_scores_;
+};
+
+void attention_backward(const AttentionBackward& op, Context& context) {
+  context.pool.run(op.sequences() * op.heads.keys, [&](int64_t index, int thread) {
+    HeadBackward(op, index / op.heads.keys, Carver(context.of_thread(thread))).run(index % op.heads.keys);
+  });
+}
+
+}  // namespace
+
+void add_attention_kernels(Kernels& kernels) {
+  kernels.add(attention, attention_scratch);
+  kernels.add(attention_backward, HeadBackward::scratch);
+}
+
+}  // namespace lmsmith::cpu

@@ -1,0 +1,92 @@
+// The ops that treat every element alike, and column sums.
+#include "backends/cpu/activation.h"
+#include "backends/cpu/kernels.h"
+#include "core/random.h"
+#include "ops/step_state.h"
+
+namespace lmsmith::cpu {
+namespace {
+
+void activate(const Activate& op, Context& context) {
+  context.split(op.out.rows, op.in.cols, [&](Part part) {
+    for (int64_t i = part.begin; i < part.end; ++i)
+      apply_activation(op.kind, Matrix(op.in)[i], Matrix(op.out)[i], op.out.cols);
+  });
+}
+
+void activate_backward(const ActivateBackward& op, Context& context) {
+  context.split(op.d_out.rows, op.in.cols, [&](Part part) {
+    for (int64_t i = part.begin; i < part.end; ++i) {
+      apply_slope(op.kind, Matrix(op.in)[i], Matrix(op.d_out)[i], Matrix(op.d_in)[i], op.d_out.cols);
+    }
+  });
+}
+
+void add(const Add& op, Context& context) {
+  context.split(op.out.size(), [&](Part part) {
+    const Array a = Array(op.a) + part.begin;
+    const Array b = Array(op.b) + part.begin;
+    const Array out = Array(op.out) + part.begin;
+    for_lanes(part.size(), [&](Lanes at) LMSMITH_INLINE { out.set(at, a[at] + b[at]); });
+  });
+}
+
+void convert(const Convert& op, Context& context) {
+  context.split(op.in.size(), [&](Part part) {
+    const Array in = Array(op.in) + part.begin;
+    const Array out = Array(op.out.tensor) + part.begin;
+    if (op.out.accumulate) return add_scaled(out, 1, in, part.size());
+    for_lanes(part.size(), [&](Lanes at) LMSMITH_INLINE { out.set(at, in[at]); });
+  });
+}
+
+void zero(const Zero& op, Context& context) {
+  context.split(op.out.bytes(), [&](Part part) { std::memset(op.out.address + part.begin, 0, part.size()); });
+}
+
+void dropout(const Dropout& op, Context& context) {
+  constexpr int64_t kRun = 256;  // elements whose draws are made together
+  const StepInput& step = *op.step.data<StepInput>();
+  const int64_t runs = ceil_div(op.sequence_size, kRun);
+  context.split(op.in.size() / op.sequence_size * runs, kRun, [&](Part part) {
+    for (int64_t run = part.begin; run < part.end; ++run) {
+      const int64_t sequence = run / runs;
+      const int64_t first = run % runs * kRun;
+      float draws[kRun];
+      for (int64_t i = 0; i < kRun; i += 4) {
+        const RandomBits bits = philox(op.seed, (first + i) / 4, step.first_sequence + sequence, step.step, op.site);
+        for (int64_t word = 0; word < 4; ++word) draws[i + word] = uniform(bits.word[word]);
+      }
+      const Array in = Array(op.in) + (sequence * op.sequence_size + first);
+      const Array out = Array(op.out) + (sequence * op.sequence_size + first);
+      for_lanes(std::min(kRun, op.sequence_size - first), [&](Lanes at) LMSMITH_INLINE {
+        out.set(at, hn::IfThenZeroElse(load(draws + at.first) < splat(op.rate), 1 / (1 - op.rate) * in[at]));
+      });
+    }
+  });
+}
+
+void derive(const Derive& op, Context& context) {
+  const int64_t parts = context.split(op.in.rows, op.in.cols, [&](Part part) {
+    float* sums = context.of_part(part.index);
+    std::fill_n(sums, op.in.cols, 0.0F);
+    for (int64_t i = part.begin; i < part.end; ++i) add_scaled(sums, 1, Matrix(op.in)[i], op.in.cols);
+  });
+  context.gather(parts, 0, op.also.column_sums);
+}
+
+Scratch derive_scratch(const Derive& op) { return {.per_part = op.in.cols}; }
+
+}  // namespace
+
+void add_elementwise_kernels(Kernels& kernels) {
+  kernels.add(activate);
+  kernels.add(activate_backward);
+  kernels.add(add);
+  kernels.add(convert);
+  kernels.add(zero);
+  kernels.add(dropout);
+  kernels.add(derive, derive_scratch);
+}
+
+}  // namespace lmsmith::cpu

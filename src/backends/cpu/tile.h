@@ -1,0 +1,77 @@
+// The innermost matrix product, on floats that are already in a cache.
+#pragma once
+
+#include <array>
+
+#include "backends/cpu/simd.h"
+
+namespace lmsmith::cpu {
+
+// The sums of one tile fill three quarters of the registers.
+constexpr int64_t kTileRows = 6;
+constexpr int64_t kTileVectors = kLanes == 16 || HWY_ARCH_ARM_A64 ? 4 : 2;
+constexpr int64_t kTileColumns = kTileVectors * kLanes;
+
+// Memory that will be needed soon. A product fetches it a line at a time between its multiplications, which hides the
+// wait that a burst of prefetches would still have.
+class Lookahead {
+ public:
+  void add(Matrix block, int64_t rows, int64_t cols) {
+    if (!block || rows <= 0) return;
+    const int64_t bytes = block.start.element_bytes();
+    blocks_[count_++] = {block.start.bytes(), block.stride * bytes, cols * bytes, rows};
+  }
+
+  struct Run {
+    const std::byte* next = nullptr;
+    const std::byte* end = nullptr;
+  };
+
+  HWY_INLINE void fetch_line(Run& run) {
+    if (run.next >= run.end) {
+      if (current_ == count_) return;
+      Block& block = blocks_[current_];
+      run = {block.row, block.row + block.bytes};
+      block.row += block.stride;
+      current_ += static_cast<int>(--block.rows == 0);
+    }
+    __builtin_prefetch(run.next, 0, 2);
+    run.next += kCacheLine;
+  }
+
+  Run run;  // a tile holds it in registers
+
+ private:
+  struct Block {
+    const std::byte* row;
+    int64_t stride, bytes, rows;
+  };
+  std::array<Block, 8> blocks_;
+  int count_ = 0;
+  int current_ = 0;
+};
+
+// c[rows, cols] = scale * a b + bias + addend_scale * addend. Rows of `b`, `c`, `bias` and `addend` are read and
+// written in whole vectors.
+struct Product {
+  int64_t rows, cols, depth;
+  const float* a;  // element (i, p) is at i * a_row + p * a_step
+  int64_t a_row, a_step;
+  const float* b;
+  int64_t b_stride;
+  float* c;
+  int64_t c_stride;
+  int64_t b_panel = kTileColumns;  // from one tile's columns of `b` to the next's
+  float scale = 1;
+  const float* bias = nullptr;
+  const float* addend = nullptr;  // with the stride of `c`, and it may be `c`
+  float addend_scale = 1;
+};
+
+void multiply(const Product& product, Lookahead& ahead);
+void multiply(const Product& product);
+
+// A second, on this thread, with nothing to wait for.
+double measure_tile_flops();
+
+}  // namespace lmsmith::cpu

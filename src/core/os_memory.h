@@ -1,0 +1,12 @@
+// Advice to the system about memory.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace lmsmith::os {
+
+// Large arrays fault in faster and miss the TLB less on huge pages. Where there are none, nothing changes.
+void prefer_huge_pages(std::byte* start, int64_t bytes);
+
+}  // namespace lmsmith::os

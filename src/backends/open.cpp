@@ -3,17 +3,15 @@
 #include <charconv>
 
 #include "backends/cuda_target/target.h"
-
+#include "backends/diagnosis.h"
 #include "backends/reference/reference.h"
 #include "core/fail.h"
+#include "core/log.h"
 #include "core/os.h"
 #include "ops/backend_module.h"
 
 namespace lmsmith {
 namespace {
-
-constexpr int kCudaErrorNoDevice = 100;
-constexpr int kCudaErrorStubLibrary = 34;
 
 std::unique_ptr<Backend> open_cpu(int threads) {
   const auto module = os::Library::open_module("cpu");
@@ -26,36 +24,36 @@ std::unique_ptr<Backend> open_cpu(int threads) {
 }
 
 std::unique_ptr<Backend> open_cuda(int index) {
-  if (!has_gpu())
-    refuse("--device cuda: no NVIDIA GPU was found; use --device cpu, or run `lmsmith doctor` to see why");
-  std::optional<os::Library> module;
-  try {
-    module = os::Library::open_module("cuda");
-  } catch (const Error& error) {
-    fail("the GPU cannot be used: {}. Run `lmsmith doctor` for the remedy, or use --device cpu", error.what());
+  Machine machine = survey_driver();
+  if (!expects_gpu(machine)) {
+    const std::string why = why_gpu_is_unusable(machine, index);
+    refuse("--device cuda: {} Use --device cpu instead.", why.empty() ? "no NVIDIA GPU was found." : why);
   }
-  if (!module)
-    fail(
-        "this machine has a GPU, but lmsmith was built without CUDA; install the CUDA toolkit and build again, or use "
-        "--device cpu");
+  if (machine.build.cuda) machine.cuda_module_error = why_module_fails("cuda");
+  if (const std::string why = why_gpu_is_unusable(machine, index); !why.empty()) {
+    fail("the GPU cannot be used: {} `lmsmith doctor` says more, and --device cpu does without it.", why);
+  }
+  const auto module = os::Library::open_module("cuda");
+  if (!module) fail("the CUDA back end has gone missing; build or install lmsmith again");
   return std::unique_ptr<Backend>(module->function<decltype(lmsmith_open_cuda)>("lmsmith_open_cuda")(index));
+}
+
+std::unique_ptr<Backend> open_any(int threads) {
+  const Machine machine = survey_driver();
+  if (expects_gpu(machine)) return open_cuda(0);
+  if (const std::string why = why_gpu_is_unusable(machine, 0); !why.empty()) warn("using the CPU: {}", why);
+  return open_cpu(threads);
 }
 
 }  // namespace
 
-bool has_gpu() {
-  try {
-    const int status = os::Library::open("libcuda.so.1").function<int(unsigned)>("cuInit")(0);
-    return status != kCudaErrorNoDevice && status != kCudaErrorStubLibrary;
-  } catch (const Error&) {
-    return false;  // no driver
-  }
-}
+bool has_gpu() { return expects_gpu(survey_driver()); }
 
 std::unique_ptr<Backend> open_backend(const std::string& device, int threads) {
+  if (device == "auto") return open_any(threads);
   if (device == "reference") return open_reference();
-  if (device == "cpu" || (device == "auto" && !has_gpu())) return open_cpu(threads);
-  if (device == "cuda" || device == "auto") return open_cuda(0);
+  if (device == "cpu") return open_cpu(threads);
+  if (device == "cuda") return open_cuda(0);
   if (constexpr std::string_view kPrefix = "cuda:"; device.starts_with(kPrefix)) {
     int index = -1;
     const char* end = device.data() + device.size();

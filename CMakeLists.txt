@@ -12,7 +12,7 @@ include(Rooms)
 include(Cuda)
 
 # In order of dependency: a room may use only those before it.
-foreach(room core ops models optim hub tokenizer data formats backends dist engine cli)
+foreach(room core ops models optim hub tokenizer data formats backends dist engine report api cli)
   if(EXISTS ${PROJECT_SOURCE_DIR}/src/${room}/CMakeLists.txt)
     add_subdirectory(src/${room})
   endif()

@@ -1,6 +1,9 @@
 find_package(CLI11 2.1 REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+if(NOT TARGET lmsmith_engine)
+  list(FILTER sources EXCLUDE REGEX "/(bench|profile|train_flags|train|eval|generate).cpp")
+endif()
 add_executable(lmsmith_cli ${sources})
 lmsmith_expose_headers(lmsmith_cli)
 target_link_libraries(lmsmith_cli PRIVATE lmsmith_core CLI11::CLI11)

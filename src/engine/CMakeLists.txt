@@ -1,4 +1,10 @@
-if(NOT TARGET lmsmith_backends OR NOT TARGET lmsmith_data OR NOT TARGET lmsmith_formats OR NOT TARGET lmsmith_optim)
+if(NOT TARGET lmsmith_data OR NOT TARGET lmsmith_formats)
   return()
 endif()
+find_package(tomlplusplus 3.1 REQUIRED)
+
 lmsmith_room(engine USES core ops models optim tokenizer data formats backends)
+# Only its headers are used, so that the program does not depend on its shared library.
+target_include_directories(lmsmith_engine SYSTEM PRIVATE
+                           $<TARGET_PROPERTY:tomlplusplus::tomlplusplus,INTERFACE_INCLUDE_DIRECTORIES>)
+set_source_files_properties(config_file.cpp PROPERTIES COMPILE_OPTIONS -O0) # it runs once, and is slow to optimise

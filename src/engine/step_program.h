@@ -1,6 +1,7 @@
 // The program of a training step: its routines, recorded, rewritten by the passes and given their memory.
 #pragma once
 
+#include "core/portable.h"
 #include "engine/decoder.h"
 #include "engine/scorer.h"
 #include "ops/passes/recompute.h"
@@ -21,7 +22,13 @@ struct StepConfig {
 };
 
 // What lives in the host's memory instead of the GPU's.
-enum class Offload : uint8_t { none, optimizer, optimizer_and_master };
+enum class Offload : uint8_t {
+  none,
+  optimizer,  // its state
+  all,        // and the master weights
+};
+
+constexpr float first_loss_scale(Precision precision) { return precision == Precision::fp16 ? 65536 : 1; }
 
 // How it is computed. Only the first two change any bit of the result.
 struct Strategy {
@@ -36,6 +43,7 @@ struct StepRoutines {
   int later_pass = -1;  // only where a step has several micro-batches
   int clip = -1;
   int update = -1;
+  int rescale = -1;  // only in FP8
 };
 
 // A tensor, other than a weight, that one step hands to the next and that a checkpoint therefore holds.
@@ -43,6 +51,9 @@ struct CarriedTensor {
   std::string name;
   Tensor tensor;
 };
+
+constexpr const char* kFirstPassName = "first micro-batch";
+constexpr const char* kFp8ScalesName = "fp8.scales";
 
 // Where things are in a step's program.
 struct StepLayout {

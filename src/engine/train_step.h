@@ -29,6 +29,7 @@ struct StepCounters {
   int64_t updates = 0;  // applied so far
   float loss_scale = 1;
   int32_t steps_at_scale = 0;
+  bool fp8_calibrated = false;
 };
 
 class TrainStep {
@@ -62,6 +63,7 @@ class TrainStep {
 
  private:
   StepOutcome run_with(const StepRequest& request, const std::function<void(int routine)>& launch);
+  void calibrate_fp8();
 
   StepLayout layout_;
   Executable executable_;

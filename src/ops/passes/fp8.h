@@ -39,7 +39,7 @@ struct Fp8Scaling {
   int rescale = -1;  // the routine to run after each update
 };
 
-// Rewrites the routines that compute gradients; evaluation stays in bf16. It comes after recomputation and before
+// Rewrites the routines that compute gradients; evaluation stays in bf16. It comes before
 // fusion, which moves each quantisation into the kernel that produces the tensor. Products whose sides are not
 // multiples of 16 are left alone.
 Fp8Scaling use_fp8(Program& program, const Parameters& parameters);

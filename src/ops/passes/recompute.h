@@ -7,11 +7,11 @@ namespace lmsmith {
 
 enum class Recompute : uint8_t {
   none,
-  selective,  // the results of ops that do no work on the matrix units, such as norms and activations
-  full,       // all but what passes from one block to the next
+  selective,  // what is cheap for its size, such as the results of norms and activations
+  full,       // all but the residual stream
 };
 
-// `ops` is a forward pass of `forward_size` ops and then its backward pass, not yet fused.
-Ops recompute(Program& program, Ops ops, size_t forward_size, Recompute level);
+// In every routine that has a backward pass. It comes after fusion and repeats the fused ops, so no bit changes.
+void recompute(Program& program, Recompute level);
 
 }  // namespace lmsmith

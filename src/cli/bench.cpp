@@ -1,0 +1,92 @@
+// lmsmith bench
+#include <nlohmann/json.hpp>
+
+#include "cli/command.h"
+#include "cli/shared_flags.h"
+#include "cli/train_flags.h"
+#include "core/fail.h"
+#include "core/log.h"
+#include "core/os.h"
+#include "core/stopwatch.h"
+#include "core/units.h"
+#include "engine/benchmark.h"
+#include "engine/step_cost.h"
+
+namespace lmsmith {
+namespace {
+
+constexpr double kWarmUpSeconds = 0.5;  // for the clocks to settle
+
+// From the end of one step to the end of the next, so that each holds one update, though that of the step before.
+std::vector<double> time_steps(Benchmark& benchmark, int64_t steps) {
+  std::vector<double> seconds;
+  ProgressBar bar("timing", static_cast<double>(steps));
+  for (Stopwatch watch; std::ssize(seconds) < steps; bar.update(static_cast<double>(seconds.size()))) {
+    benchmark.step();
+    seconds.push_back(watch.lap());
+  }
+  benchmark.device().backend->synchronize();
+  return seconds;
+}
+
+int run(Flags& flags) {
+  const Stopwatch launch;
+  int64_t steps = 10;
+  bool json = false;
+  flags.add("--steps N", steps, "the steps to time, after a warm-up (default: 10)");
+  add_json_flag(flags, json);
+  const TrainFlags train_flags(flags, TrainFlags::Scope::step);
+  flags.parse();
+  if (steps < 1) refuse("--steps is {}; use 1 or more", steps);
+
+  const TrainOptions options = train_flags.options();
+  const Device device = open_device(device_options_of(options));
+  Backend& backend = *device.backend;
+  Benchmark benchmark(device, options);
+  benchmark.start();
+  backend.synchronize();
+  const double setup = launch.seconds();
+  benchmark.step();
+  const double first_step_end = launch.seconds();
+  for (const Stopwatch warming; warming.seconds() + first_step_end - setup < kWarmUpSeconds;) benchmark.step();
+
+  const std::vector<double> all = time_steps(benchmark, steps);
+  const double seconds = median(all);
+  const double speed = static_cast<double>(benchmark.tokens_a_step()) / seconds;
+  const StepLayout& layout = benchmark.layout();
+  const double mfu = ideal_seconds(layout.config, backend) / seconds;
+  const int64_t peak = backend.memory().process;
+  if (json) {
+    print_json({{"tok_per_s", speed},
+                {"ms_per_step", 1e3 * seconds},
+                {"mfu", mfu},
+                {"setup_s", setup},
+                {"first_step_s", first_step_end},
+                {"peak_device_bytes", peak},
+                {"planned_device_bytes", benchmark.planned_bytes()},
+                {"peak_host_bytes", os::peak_resident_bytes()},
+                {"device", backend.info().name},
+                {"precision", name_of(layout.config.precision)},
+                {"parameters", layout.parameters.count()},
+                {"batch", layout.config.batch},
+                {"seq", layout.config.seq},
+                {"micro_batch", layout.strategy.micro_batch},
+                {"strategies", strategy_names(layout)}});
+    return 0;
+  }
+  print_result(fmt::format(
+      "{:.0f} tok/s, {:.2f} ms a step (the median of {}, from {:.2f} to {:.2f}), MFU {:.1f}%\n"
+      "set-up {:.2f} s; peak memory {} on the device ({} planned) and {} on the host\n",
+      speed, 1e3 * seconds, steps, 1e3 * std::ranges::min(all), 1e3 * std::ranges::max(all), 100 * mfu, setup,
+      format_bytes(peak), format_bytes(benchmark.planned_bytes()), format_bytes(os::peak_resident_bytes())));
+  return 0;
+}
+
+const Registration kRegistration({.name = "bench",
+                                  .topic = Topic::machine,
+                                  .summary = "Time whole training steps on random tokens",
+                                  .example = "lmsmith bench --model gpt2-124m --seq 1024 --batch 512",
+                                  .run = run});
+
+}  // namespace
+}  // namespace lmsmith

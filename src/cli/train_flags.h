@@ -1,0 +1,25 @@
+// The flags of `train`, which `bench` and `profile` take a part of.
+#pragma once
+
+#include <optional>
+
+#include "cli/flags.h"
+#include "engine/train_options.h"
+
+namespace lmsmith {
+
+class TrainFlags {
+ public:
+  enum class Scope : uint8_t { run, step };  // all of them, or those that decide what one step does
+
+  TrainFlags(Flags& flags, Scope scope);
+
+  // After parsing: the command line over --config.
+  TrainOptions options() const;
+
+ private:
+  TrainOptions given_;
+  std::optional<std::filesystem::path> config_;
+};
+
+}  // namespace lmsmith

@@ -1,0 +1,98 @@
+#include "engine/budget.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <limits>
+
+#include "core/os.h"
+#include "core/units.h"
+
+namespace lmsmith {
+namespace {
+
+// What is taken after the plan is made: kernels that load on first use, graphs, and the libraries' own buffers.
+constexpr int64_t kLaterOnGpu = 192 * kMiB;
+constexpr int64_t kLaterOnCpu = 48 * kMiB;
+constexpr int64_t kAssumedReserve = 768 * kMiB;
+
+int64_t reserve_of(const Backend& backend) {
+  return backend.memory().process + (backend.info().kind == DeviceKind::cuda ? kLaterOnGpu : kLaterOnCpu);
+}
+
+}  // namespace
+
+Budget Budget::of(const Backend& backend, int64_t memory_limit) {
+  const MemoryUse use = backend.memory();
+  const int64_t available = use.free + use.process;
+  const bool from_limit = memory_limit > 0 && memory_limit < available;
+  return {.gpu = backend.info().kind == DeviceKind::cuda,
+          .device = from_limit ? memory_limit : available,
+          .reserve = reserve_of(backend),
+          .host = os::available_memory(),
+          .from_limit = from_limit};
+}
+
+Budget Budget::of_another_gpu(int64_t memory_limit, const Backend* here) {
+  return {.gpu = true,
+          .device = memory_limit,
+          .reserve = here == nullptr ? kAssumedReserve : reserve_of(*here),
+          .host = std::numeric_limits<int64_t>::max(),
+          .from_limit = true,
+          .assumed = here == nullptr};
+}
+
+int64_t Budget::peak_of(const StepProgram& step) const {
+  if (gpu) return reserve + step.memory.device_bytes;
+  // Loading and saving hold one parameter at a time, in fp32 and in the working type.
+  int64_t largest = 0;
+  for (const Parameter& parameter : step.layout.parameters.list()) largest = std::max(largest, parameter.size());
+  return reserve + step.memory.device_bytes + step.memory.host_bytes + largest * size_of(DType::f32);
+}
+
+bool Budget::holds(const StepProgram& step) const {
+  return peak_of(step) <= device && (!gpu || step.memory.host_bytes <= host);
+}
+
+std::vector<std::string> strategy_names(const StepLayout& layout) {
+  const Strategy& strategy = layout.strategy;
+  std::vector<std::string> names;
+  if (layout.passes() > 1) names.emplace_back("gradient accumulation");
+  if (strategy.head_chunk < layout.batch.rows()) names.emplace_back("chunked head");
+  if (strategy.recompute == Recompute::selective) names.emplace_back("selective recomputation");
+  if (strategy.recompute == Recompute::full) names.emplace_back("full recomputation");
+  if (strategy.offload != Offload::none) names.emplace_back("optimizer state offloaded to the host");
+  if (strategy.offload == Offload::all && layout.parameters.master != layout.parameters.working) {
+    names.emplace_back("master weights offloaded to the host");
+  }
+  return names;
+}
+
+int64_t optimizer_bytes(const StepProgram& step) {
+  int64_t bytes = 0;
+  for (const Buffer& buffer : step.program.buffers) bytes += buffer.purpose == Purpose::optimizer ? buffer.bytes : 0;
+  return bytes;
+}
+
+std::string describe_plan(const StepProgram& step, const Budget& budget) {
+  const MemoryPlan& memory = step.memory;
+  const StepLayout& layout = step.layout;
+  const auto bytes = [&](Purpose purpose) { return format_bytes(memory.bytes_for(purpose)); };
+  const int64_t peak = budget.peak_of(step);
+  const int64_t rest = peak - memory.device_bytes - (budget.gpu ? 0 : memory.host_bytes);
+
+  std::vector<std::string> plan = strategy_names(layout);
+  plan.insert(plan.begin(), fmt::format("{} micro-batch{} of {}", layout.passes(), layout.passes() > 1 ? "es" : "",
+                                        layout.strategy.micro_batch));
+  return fmt::format(
+      "plan       {}\n"
+      "memory     {} of {}{}\n"
+      "           weights {}, gradients {}, optimizer {}, activations {}, {} reserve {}",
+      fmt::join(plan, ", "), format_bytes(peak), format_bytes(budget.device),
+      memory.host_bytes > 0 ? fmt::format(", and {} on the host", format_bytes(memory.host_bytes)) : "",
+      bytes(Purpose::weights), bytes(Purpose::gradients), bytes(Purpose::optimizer),
+      format_bytes(memory.bytes_for(Purpose::activations) + memory.bytes_for(Purpose::state)),
+      budget.assumed ? "assumed" : "measured", format_bytes(rest));
+}
+
+}  // namespace lmsmith

@@ -1,0 +1,32 @@
+// The memory of a machine, this one or another, and what a step would take of it.
+#pragma once
+
+#include "engine/step_program.h"
+
+namespace lmsmith {
+
+struct Budget {
+  bool gpu = false;
+  int64_t device = 0;   // all that the process may take there
+  int64_t reserve = 0;  // of that, what the driver, the libraries and the program itself take
+  int64_t host = 0;     // for what a GPU offloads
+  bool from_limit = false;
+  bool assumed = false;  // the reserve was not measured
+
+  // `memory_limit` is 0 for none.
+  static Budget of(const Backend& backend, int64_t memory_limit);
+  // `here` is this machine's GPU, on which the reserve is measured; it may be null.
+  static Budget of_another_gpu(int64_t memory_limit, const Backend* here);
+
+  int64_t peak_of(const StepProgram& step) const;  // on the device, with the reserve
+  bool holds(const StepProgram& step) const;
+};
+
+// The savings in use, such as "full recomputation".
+std::vector<std::string> strategy_names(const StepLayout& layout);
+// On the device and the host together.
+int64_t optimizer_bytes(const StepProgram& step);
+// A few lines for the user.
+std::string describe_plan(const StepProgram& step, const Budget& budget);
+
+}  // namespace lmsmith

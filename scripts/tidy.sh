@@ -16,21 +16,20 @@ export settings cuda=${nvcc%/bin/nvcc}
 # Takes a source and its compile command, of which clang needs only the macros and the include paths.
 check() {
   set -euo pipefail
-  local source=$1 words flags=() files key output
+  local source=$1 words flags=(-w) files key output
   eval "words=($2)"
   for ((i = 0; i < ${#words[@]}; i++)); do
     case ${words[i]} in
       -isystem | -include) flags+=("${words[i]}" "${words[++i]}") ;;
       -isystem=*) flags+=(-isystem "${words[i]#*=}") ;;
-      -D* | -I* | -std=* | -fopenmp) flags+=("${words[i]}") ;;
+      -D* | -I* | -std=* | -march=*) flags+=("${words[i]}") ;;
     esac
   done
-  flags+=(-w -idirafter "$(g++ -print-file-name=include)") # for omp.h
   if [[ $source == *.cu ]]; then flags+=(-x cuda --cuda-host-only --cuda-path="$cuda" --cuda-gpu-arch=sm_90a); fi
 
   # shellcheck disable=SC2162 # read must undo the escapes in the list of dependencies
   read -a files < <("clang++-$clang_version" "${flags[@]}" -M -MT all "$source")
-  key=$({ echo "$settings ${source#"$PWD"/} ${flags[*]//"$PWD"/}" && cat "${files[@]:1}"; } | sha1sum)
+  key=$({ echo "$settings $source ${flags[*]}" && cat "${files[@]:1}"; } | LC_ALL=C sed "s|$PWD/||g" | sha1sum)
   key=$cache/${key%% *}
   if [[ ! -e $key ]] && ! output=$("clang-tidy-$clang_version" --quiet "$source" -- "${flags[@]}" 2>&1); then
     echo "$output"
@@ -42,7 +41,6 @@ export -f check
 
 mkdir -p "$cache"
 find "$cache" -type f -mtime +30 -delete
-jq --join-output --arg build "$build/" --arg pattern "${2-}" '
-    unique_by(.file)[] | select(.file | test($pattern) and (startswith($build) | not))
-    | .file + "\u0000" + .command + "\u0000"' "$build/compile_commands.json" |
+jq --join-output --arg pattern "${2-}" '
+    unique_by(.file)[] | select(.file | test($pattern)) | .file + "\u0000" + .command + "\u0000"' "$build/compile_commands.json" |
   xargs -0 -r -n 2 -P "${JOBS:-$(nproc)}" bash -c 'check "$@"' check

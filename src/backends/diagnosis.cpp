@@ -194,9 +194,8 @@ std::vector<Problem> diagnose(const Machine& m) {
   std::vector<Finding> findings =
       m.driver && !m.gpus.empty() ? check_gpus(m, m.driver->version) : std::vector{why_no_gpu(m)};
   if (!m.cpu_module_error.empty()) {
-    findings.emplace_back(
-        Problem{no_cpu, "the CPU back end does not load: " + m.cpu_module_error,
-                "install oneDNN and Highway (libdnnl-dev, libhwy-dev), and build or install lmsmith again"});
+    findings.emplace_back(Problem{no_cpu, "the CPU back end does not load: " + m.cpu_module_error,
+                                  "build or install lmsmith again, and keep its modules with it"});
   }
   std::vector<Problem> problems;
   for (Finding& finding : findings) {

@@ -168,8 +168,8 @@ TEST(Diagnosis, GivesEachFaultItsCauseAndFix) {
          m.nccl.reset();
        },
        slower, true, "libnccl.so.2", "libnccl2"},
-      {[](Machine& m) { m.cpu_module_error = "libdnnl.so.2: cannot open"; }, no_cpu, true, "libdnnl.so.2",
-       "libdnnl-dev"},
+      {[](Machine& m) { m.cpu_module_error = "lmsmith-cpu.so: cannot open"; }, no_cpu, true, "lmsmith-cpu.so",
+       "modules"},
   };
   for (const auto& fault : faults) {
     SCOPED_TRACE(fault.cause);

@@ -51,7 +51,7 @@ const formatWhole = (value) => value.toLocaleString("en");
 const formatX = (value) => (byId("axis").value === "seconds" ? formatTime(value) : formatNumber(value, 5));
 const quantile = (values, share) => Float64Array.from(values).sort()[Math.round(share * (values.length - 1))];
 
-// Maps [low, high] onto pixels, and offers round numbers in it.
+// Maps [low, high] onto pixels, and offers round numbers in it at least `spacing` pixels apart.
 function scale([low, high], from, to, logarithmic = false) {
   const warp = logarithmic ? Math.log10 : (value) => value;
   const share = (value) => (warp(value) - warp(low)) / (warp(high) - warp(low));
@@ -61,10 +61,10 @@ function scale([low, high], from, to, logarithmic = false) {
     // Far outside the plot is as good as infinitely far.
     pixel: (value) => from + (to - from) * Math.max(-50, Math.min(50, logarithmic && value <= 0 ? -50 : share(value))),
     value: (pixel) => low + (high - low) * (pixel - from) / (to - from),
-    ticks(unit = 1) {
+    ticks(spacing, unit = 1) {
       const decades = Math.log10(high / low);
       if (logarithmic && decades > 2) return multiples(Math.ceil(decades / 6), warp(low), warp(high)).map((n) => 10 ** n);
-      const rough = (high - low) / 6 / unit, power = 10 ** Math.floor(Math.log10(rough));
+      const rough = (high - low) / (Math.abs(to - from) / spacing) / unit, power = 10 ** Math.floor(Math.log10(rough));
       return multiples([1, 2, 5, 10].find((n) => n * power >= rough) * power * unit, low, high);
     },
   };
@@ -76,8 +76,8 @@ function smooth(values, strength) {
   for (const value of values) sums.push(sums.at(-1) + value);
   const most = Math.round(strength ** 2 * values.length / 10);
   return values.map((_, i) => {
-    const reach = Math.min(most, i, values.length - 1 - i);
-    return reach === 0 ? values[i] : (sums[i + reach + 1] - sums[i - reach]) / (2 * reach + 1);
+    const reach = Math.min(most, i), end = Math.min(i + reach + 1, values.length);
+    return reach === 0 ? values[i] : (sums[end] - sums[i - reach]) / (end - i + reach);
   });
 }
 
@@ -165,11 +165,11 @@ function drawPlot(key, plot) {
 
   plot.replaceChildren(
     svg("clipPath", {id: `clip-${key}`}, svg("rect", {x: left, y: top, width: right - left + 4, height: bottom - top})),
-    ...y.ticks().flatMap((tick) => [
+    ...y.ticks(22).flatMap((tick) => [
       svg("line", {class: "rule", x1: left, x2: right, y1: y.pixel(tick), y2: y.pixel(tick)}),
       svg("text", {x: left - 6, y: y.pixel(tick) + 4, "text-anchor": "end"}, formatNumber(tick)),
     ]),
-    ...x.ticks(unit).map((tick) => svg("text", {x: x.pixel(tick), y: height - 6, "text-anchor": "middle"}, formatX(tick))),
+    ...x.ticks(48, unit).map((tick) => svg("text", {x: x.pixel(tick), y: height - 6, "text-anchor": "middle"}, formatX(tick))),
     svg("g", {"clip-path": `url(#clip-${key})`}, ...curves.map((curve) => drawCurve(curve, x, y)), cursor));
   followPointer(plot, cursor, curves, x);
 }

@@ -10,6 +10,8 @@
 namespace lmsmith {
 
 std::vector<std::string> export_format_names();
+// An unknown name is an InputError. For refusing it before a model is fetched.
+void check_export_format(std::string_view name);
 
 // The formats that can express a model of this config, such as {"hf", "gguf"}; none for speedrun.
 std::vector<std::string> export_formats_of(const ModelConfig& config);

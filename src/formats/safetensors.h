@@ -48,8 +48,8 @@ class SafetensorsReader {
  private:
   struct Entry {
     TensorInfo info;
-    int64_t offset = 0;        // in the file
-    std::string foreign_type;  // such as "I64", where DType has none
+    int64_t offset = 0;  // in the file
+    std::string type;    // as the file names it, since DType has no "I64"
   };
 
   const Entry& entry(const std::string& name, const Shape& shape) const;

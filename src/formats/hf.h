@@ -1,0 +1,19 @@
+// Hugging Face's model folders, in and out.
+#pragma once
+
+#include "formats/fields.h"
+#include "formats/model_file.h"
+
+namespace lmsmith {
+
+// Fetches what `load_hf` reads, the weights only once the config is known to be usable, and returns the folder.
+fs::path fetch_hf(std::string_view hub_name);
+
+// `config` is the folder's config.json. The weights are one safetensors file, or several with an index.
+Model load_hf(const fs::path& folder, const Fields& config);
+
+bool hf_expresses(const ModelConfig& config);
+// `folder` exists. It replaces an earlier export there, and refuses to touch any other model's files.
+void export_hf(const Model& model, const fs::path& folder, DType dtype);
+
+}  // namespace lmsmith

@@ -1,0 +1,109 @@
+// Writing a Hugging Face folder.
+#include <array>
+#include <nlohmann/json.hpp>
+
+#include "core/fail.h"
+#include "core/log.h"
+#include "formats/hf.h"
+#include "formats/hf_families.h"
+
+namespace lmsmith {
+namespace {
+
+constexpr std::string_view kSignature = R"("exported_by": "lmsmith")";
+// config.json is last, so that a folder that has it has the rest.
+constexpr std::array kFiles{"model.safetensors",   "tokenizer.json",         "tokenizer_config.json",
+                            "chat_template.jinja", "generation_config.json", "config.json"};
+
+void refuse_others_files(const fs::path& folder) {
+  if (!fs::is_directory(folder)) refuse("--out {} is a file, and hf writes a folder; choose another", folder.string());
+  const fs::path config = folder / "config.json";
+  if (fs::exists(config) && read_file(config).find(kSignature) != std::string::npos) return;
+  for (const char* name : kFiles) {
+    if (!fs::exists(folder / name)) continue;
+    refuse("--out {} holds a {} that is not from an earlier export; choose another folder", folder.string(), name);
+  }
+  if (fs::exists(folder / "config.toml") && fs::exists(folder / "checkpoints")) {
+    refuse("--out {} is a run folder; choose another, such as {}", folder.string(), (folder / "hf").string());
+  }
+}
+
+// Absent ids are written as null, since Transformers would fall back on those of the family's first model.
+Json special_ids(const Tokenizer& tokenizer) {
+  const std::optional<Token> begin = tokenizer.begin_of_text() ? tokenizer.begin_of_text() : tokenizer.end_of_text();
+  const std::vector<Token>& stops = tokenizer.stop_ids();
+  Json ids{{"bos_token_id", nullptr}, {"eos_token_id", nullptr}};
+  if (begin) ids["bos_token_id"] = *begin;
+  if (!stops.empty()) ids["eos_token_id"] = stops.size() == 1 ? Json(stops.front()) : Json(stops);
+  return ids;
+}
+
+Json config_json(const Model& model, const HfFamily& family, DType dtype) {
+  const char* narrow = dtype == DType::bf16 ? "bfloat16" : "float16";
+  Json json = family.write_config(model.config);
+  json.update(special_ids(model.tokenizer));
+  json.update({{"model_type", family.model_type},
+               {"architectures", Json::array({family.architecture})},
+               {"vocab_size", model.config.vocab},
+               {"tie_word_embeddings", model.config.tied},
+               {"torch_dtype", dtype == DType::f32 ? "float32" : narrow},
+               {"exported_by", "lmsmith"}});
+  return json;
+}
+
+void write_weights(const Model& model, const HfFamily& family, const fs::path& path, DType dtype) {
+  const Parameters parameters = parameters_of(model.config);
+  std::vector<TensorInfo> tensors;
+  for (const Parameter& parameter : parameters.list()) {
+    for (const Piece& piece : pieces_of(parameter, family.layout)) {
+      const std::string_view prefix = piece.name == kHfHead ? "" : family.body_prefix;
+      tensors.push_back({std::string(prefix) + piece.name, dtype, piece.shape});
+    }
+  }
+  SafetensorsWriter file(path, tensors, {{"format", "pt"}});
+  scatter_pieces(parameters, model.weights, family.layout,
+                 [&](const Parameter&, const Piece& piece, std::span<float> values) {
+                   file.write_floats(values.data(), piece.size(), dtype);
+                 });
+  file.commit();
+}
+
+void write_files(const Model& model, const fs::path& folder, DType dtype) {
+  const HfFamily& family = *hf_family_of(model.config);
+  if (model.tokenizer.can_encode()) {
+    model.tokenizer.save(folder);
+  } else {
+    warn("the export has no tokenizer, since the model comes with none that can encode; name one with --tokenizer");
+  }
+  write_weights(model, family, folder / "model.safetensors", dtype);
+  write_file(folder / "generation_config.json", dump_json(special_ids(model.tokenizer), 2));
+  write_file(folder / "config.json", dump_json(config_json(model, family, dtype), 2));
+}
+
+}  // namespace
+
+bool hf_expresses(const ModelConfig& config) { return hf_family_of(config) != nullptr; }
+
+void export_hf(const Model& model, const fs::path& folder, DType dtype) {
+  refuse_others_files(folder);
+  const fs::path staged = folder / ".export.partial";
+  std::error_code ignored;
+  try {
+    fs::remove_all(staged, ignored);  // what a killed export left
+    make_folder(staged);
+    write_files(model, staged, dtype);
+  } catch (...) {
+    fs::remove_all(staged, ignored);
+    throw;
+  }
+  for (const char* name : kFiles) {
+    if (fs::exists(staged / name)) {
+      rename_durably(staged / name, folder / name);
+    } else {
+      fs::remove(folder / name, ignored);
+    }
+  }
+  fs::remove_all(staged, ignored);
+}
+
+}  // namespace lmsmith

@@ -1,0 +1,156 @@
+// Reading a Hugging Face folder.
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "core/fail.h"
+#include "formats/hf.h"
+#include "formats/hf_families.h"
+#include "formats/native.h"
+#include "hub/hub.h"
+
+namespace lmsmith {
+namespace {
+
+constexpr const char* kSingleFile = "model.safetensors";
+constexpr const char* kIndexFile = "model.safetensors.index.json";
+
+ModelConfig config_of(const Fields& json) {
+  const HfFamily& family = hf_family_of(json);
+  json.allow_only("quantization_config", {"null"});
+  return completed_from(family.read_config(json), json.source());
+}
+
+std::vector<std::string> weight_files_in(const fs::path& folder, std::string_view name) {
+  if (fs::exists(folder / kSingleFile)) return {kSingleFile};
+  if (!fs::exists(folder / kIndexFile)) {
+    refuse(
+        "{} has neither {} nor {}; if its weights are PyTorch's .bin, save them again with Transformers' "
+        "save_pretrained",
+        name, kSingleFile, kIndexFile);
+  }
+  const Json index = read_json(folder / kIndexFile);
+  const Fields places = Fields(index, (folder / kIndexFile).string()).object("weight_map");
+  std::set<std::string> files;
+  for (const auto& item : places.json().items()) {
+    const std::string file = places.text(item.key());
+    if (fs::path(file).has_parent_path() || !file.ends_with(".safetensors")) {
+      refuse("{} names \"{}\", which is not a safetensors file in its folder; mend or replace it", places.source(),
+             file);
+    }
+    files.insert(file);
+  }
+  return {files.begin(), files.end()};
+}
+
+// The tensors of all of a folder's files, by their names without the body's prefix.
+class Tensors {
+ public:
+  Tensors(const fs::path& folder, const HfFamily& family) : folder_(folder) {
+    for (const std::string& file_name : weight_files_in(folder, folder.string())) {
+      const auto file = std::make_shared<const SafetensorsReader>(folder / file_name);
+      for (const std::string& name : file->names()) {
+        if (std::ranges::any_of(family.buffers, [&](std::string_view end) { return name.ends_with(end); })) continue;
+        const size_t skipped = name.starts_with(family.body_prefix) ? family.body_prefix.size() : 0;
+        if (!places_.emplace(name.substr(skipped), Place{file, name}).second) {
+          refuse("{} holds {} twice; use a clean copy of the model", folder.string(), name);
+        }
+      }
+    }
+  }
+
+  // A tied head may be stored in place of the embedding, or as a copy of it.
+  void tie_head_to(const Piece& embedding) {
+    const std::string head(kHfHead);
+    if (!places_.contains(head)) return;
+    if (!places_.emplace(embedding.name, places_.at(head)).second) {
+      Piece copy = embedding;
+      copy.name = head;
+      if (values_of(copy) != values_of(embedding)) {
+        refuse("{}: config.json ties {} to {}, but their values differ; set \"tie_word_embeddings\" to false",
+               folder_.string(), head, embedding.name);
+      }
+    }
+    places_.erase(head);
+  }
+
+  // A tensor that the config has no use for, such as a bias, means that this is another model than it says.
+  void check_holds_exactly(const std::vector<Piece>& pieces) const {
+    std::map<std::string, Place> unused = places_;
+    for (const Piece& piece : pieces) {
+      check(piece);
+      unused.erase(piece.name);
+    }
+    if (unused.empty()) return;
+    const Place& extra = unused.begin()->second;
+    refuse("{} holds {}, which the model of its config.json does not have; use files that belong together",
+           extra.file->path().string(), extra.name);
+  }
+
+  void read(const Piece& piece, float* values) const {
+    const Place& place = check(piece);
+    place.file->read_floats(place.name, piece.shape, values);
+  }
+
+ private:
+  struct Place {
+    std::shared_ptr<const SafetensorsReader> file;
+    std::string name;
+  };
+
+  const Place& check(const Piece& piece) const {
+    const auto found = places_.find(piece.name);
+    if (found == places_.end()) {
+      refuse("{} lacks the tensor {}, which its config.json needs; use a whole copy of the model", folder_.string(),
+             piece.name);
+    }
+    found->second.file->check_floats(found->second.name, piece.shape);
+    return found->second;
+  }
+
+  std::vector<float> values_of(const Piece& piece) const {
+    check(piece);  // before its size is trusted
+    std::vector<float> values(piece.size());
+    read(piece, values.data());
+    return values;
+  }
+
+  fs::path folder_;
+  std::map<std::string, Place> places_;
+};
+
+}  // namespace
+
+fs::path fetch_hf(std::string_view hub_name) {
+  fs::path folder = hub::fetch(hub_name, {"config.json"});
+  config_of(Fields(read_json(folder / "config.json"), fmt::format("{}'s config.json", hub_name)));
+  hub::fetch(hub_name, {},
+             {"tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"});
+  if (!fs::exists(folder / "tokenizer.json"))
+    hub::fetch(hub_name, {}, {"vocab.json", "merges.txt", "added_tokens.json"});
+  if (!fs::exists(folder / kIndexFile)) hub::fetch(hub_name, {}, {kSingleFile});
+  if (!fs::exists(folder / kSingleFile)) hub::fetch(hub_name, {}, {kIndexFile});
+  return hub::fetch(hub_name, weight_files_in(folder, hub_name));
+}
+
+Model load_hf(const fs::path& folder, const Fields& config) {
+  Model model{.config = config_of(config), .origin = folder};
+  const HfFamily& family = hf_family_of(config);
+  const Parameters parameters = parameters_of(model.config);
+  std::vector<Piece> pieces;
+  for (const Parameter& parameter : parameters.list()) {
+    std::ranges::move(pieces_of(parameter, family.layout), std::back_inserter(pieces));
+  }
+
+  const auto tensors = std::make_shared<Tensors>(folder, family);
+  if (model.config.tied) tensors->tie_head_to(pieces_of(parameters.find("token_embd.weight"), family.layout).front());
+  tensors->check_holds_exactly(pieces);
+  model.tokenizer = tokenizer_in(folder, model.config.vocab);
+  model.weights = [tensors, &family](const Parameter& parameter, float* values) {
+    const auto read = [&](const Piece& piece, float* stored) { tensors->read(piece, stored); };
+    gather_pieces(parameter, family.layout, read, values);
+  };
+  return model;
+}
+
+}  // namespace lmsmith

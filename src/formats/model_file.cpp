@@ -1,0 +1,80 @@
+#include "formats/model_file.h"
+
+#include <nlohmann/json.hpp>
+
+#include "core/fail.h"
+#include "formats/floats.h"
+#include "formats/hf.h"
+#include "formats/identify.h"
+#include "formats/llmc_model.h"
+#include "formats/manifest.h"
+#include "formats/native.h"
+#include "hub/hub.h"
+
+namespace lmsmith {
+namespace {
+
+constexpr const char* kExpected = "a model (a run, checkpoint or Hugging Face folder, a hub name or an llm.c .bin)";
+
+bool is_there(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(path, ignored);
+}
+
+Model load_model_folder(const fs::path& folder) {
+  const fs::path file = folder / "config.json";
+  const Json json = read_json(file);
+  const Fields config(json, file.string());
+  return is_native(config) ? load_native(folder, config) : load_hf(folder, config);
+}
+
+// Other programs also write a manifest.json.
+bool is_checkpoint(const fs::path& folder) {
+  if (!is_there(folder / kManifestName)) return false;
+  const fs::path config = folder / "config.json";
+  return !is_there(config) || is_native(Fields(read_json(config), config.string()));
+}
+
+Model load_folder(const fs::path& folder) {
+  if (const std::optional<CheckpointFolder> newest = newest_whole_checkpoint(folder)) {
+    return load_model_folder(newest->path);
+  }
+  if (is_checkpoint(folder)) {
+    if (const std::optional<std::string> damage = damage_in(folder)) {
+      refuse("{} is damaged ({}); use another checkpoint, or delete {} if you changed it on purpose", folder.string(),
+             *damage, kManifestName);
+    }
+  }
+  if (is_there(folder / "config.json")) return load_model_folder(folder);
+  if (is_there(folder / "config.toml")) {
+    refuse("the run {} has no checkpoint yet; train it until it saves one", folder.string());
+  }
+  refuse("{} is a folder with neither config.json nor checkpoints/, not {}; check the path", folder.string(),
+         kExpected);
+}
+
+Model open_model(std::string_view spec) {
+  const fs::path path(spec);
+  // "runs/typo" has the form of a hub name too.
+  const bool seems_local = spec.ends_with(".bin") || is_there(path.parent_path());
+  if (hub::is_name(spec) && (!seems_local || !hub::cached_snapshot(spec).empty()))
+    return load_model_folder(fetch_hf(spec));
+  if (!is_there(path)) {
+    refuse("{} does not exist; give {}{}", spec, kExpected, spec == "gpt2" ? ", such as openai-community/gpt2" : "");
+  }
+  if (fs::is_directory(path)) return load_folder(path);
+  if (identify(path).kind == FileKind::llmc_model) return load_llmc(path);
+  refuse_as_not(path, kExpected);
+}
+
+}  // namespace
+
+Model load_model(std::string_view spec) {
+  Model model = open_model(spec);
+  model.weights = only_finite(model.weights, DType::f32, [origin = model.origin](const std::string& found) {
+    refuse("{}: {}; use a model whose weights are finite", origin.string(), found);
+  });
+  return model;
+}
+
+}  // namespace lmsmith

@@ -1,0 +1,133 @@
+#include "formats/native.h"
+
+#include <array>
+#include <nlohmann/json.hpp>
+
+#include "core/fail.h"
+#include "core/portable.h"
+#include "formats/floats.h"
+#include "formats/safetensors.h"
+
+namespace lmsmith {
+namespace {
+
+template <class T>
+using Setting = std::pair<const char*, T ModelConfig::*>;
+
+// A setting that is 0 or false is left out, so that a new one changes no older file.
+constexpr std::array<Setting<int64_t>, 8> kCounts{{{"layers", &ModelConfig::layers},
+                                                   {"width", &ModelConfig::width},
+                                                   {"vocab", &ModelConfig::vocab},
+                                                   {"context", &ModelConfig::context},
+                                                   {"heads", &ModelConfig::heads},
+                                                   {"kv_heads", &ModelConfig::kv_heads},
+                                                   {"head_size", &ModelConfig::head_size},
+                                                   {"hidden", &ModelConfig::hidden}}};
+constexpr std::array<Setting<double>, 2> kNumbers{
+    {{"norm_epsilon", &ModelConfig::norm_epsilon}, {"rope_base", &ModelConfig::rope_base}}};
+constexpr std::array<Setting<bool>, 2> kFlags{{{"tied", &ModelConfig::tied}, {"qk_norm", &ModelConfig::qk_norm}}};
+
+constexpr const char* kModelType = "lmsmith";
+
+}  // namespace
+
+RopeScaling rope_scaling_from(const Fields& fields) {
+  const RopeScaling scaling{fields.positive("factor"), fields.positive("low_freq_factor"),
+                            fields.positive("high_freq_factor"), fields.count("original_max_position_embeddings")};
+  if (scaling.high_frequency_factor <= scaling.low_frequency_factor) {
+    refuse("{}: \"high_freq_factor\" is {}, not above \"low_freq_factor\" {}; mend or replace it", fields.source(),
+           scaling.high_frequency_factor, scaling.low_frequency_factor);
+  }
+  return scaling;
+}
+
+Json rope_scaling_to_json(const RopeScaling& scaling) {
+  return {{"rope_type", "llama3"},
+          {"factor", scaling.factor},
+          {"low_freq_factor", scaling.low_frequency_factor},
+          {"high_freq_factor", scaling.high_frequency_factor},
+          {"original_max_position_embeddings", scaling.original_context}};
+}
+
+ModelConfig completed_from(const ModelConfig& config, std::string_view source) {
+  try {
+    return completed(config);
+  } catch (const InputError& error) {
+    const std::string_view reason = error.what();
+    refuse("{} describes a model that lmsmith cannot build ({}); mend or replace it", source,
+           reason.substr(0, reason.find(';')));
+  }
+}
+
+Json config_to_json(const ModelConfig& config) {
+  Json json{{"model_type", kModelType}, {"family", config.family}};
+  const auto put = [&](const auto& settings) {
+    for (const auto& [key, member] : settings) {
+      if (config.*member != 0) json[key] = config.*member;
+    }
+  };
+  put(kCounts);
+  put(kNumbers);
+  put(kFlags);
+  if (config.rope_scaling) json["rope_scaling"] = rope_scaling_to_json(*config.rope_scaling);
+  return json;
+}
+
+ModelConfig config_from_json(const Json& json, std::string_view source) {
+  const Fields fields(json, std::string(source));
+  ModelConfig config{.family = fields.text("family")};
+  for (const auto& [key, member] : kCounts) config.*member = fields.count(key, 0);
+  for (const auto& [key, member] : kNumbers) config.*member = fields.positive(key, 0);
+  for (const auto& [key, member] : kFlags) config.*member = fields.flag(key, false);
+  if (fields.has("rope_scaling")) config.rope_scaling = rope_scaling_from(fields.object("rope_scaling"));
+  return completed_from(config, source);
+}
+
+Tokenizer assumed_tokenizer(int64_t vocab) {
+  if (vocab == Tokenizer::bytes().size()) return Tokenizer::bytes();
+  Tokenizer gpt2 = Tokenizer::gpt2_ids();
+  return vocab == gpt2.size() || vocab == round_up(gpt2.size(), 128) ? gpt2 : Tokenizer::ids_only(vocab);
+}
+
+Tokenizer tokenizer_in(const fs::path& folder, int64_t vocab) {
+  return Tokenizer::find_in(folder).value_or(assumed_tokenizer(vocab));
+}
+
+bool is_native(const Fields& config) { return config.text("model_type") == kModelType; }
+
+Model load_native(const fs::path& folder, const Fields& config) {
+  Model model{.config = config_from_json(config.json(), config.source()), .origin = folder};
+  const SafetensorsReader file(folder / "model.safetensors");
+  const Parameters parameters = parameters_of(model.config);
+  for (const Parameter& parameter : parameters.list()) file.check_floats(parameter.name, parameter.shape());
+  if (file.names().size() != parameters.list().size()) {
+    refuse("{} has {} tensors, but {} describes {}; use files that belong together", file.path().string(),
+           file.names().size(), config.source(), parameters.list().size());
+  }
+  model.tokenizer = tokenizer_in(folder, model.config.vocab);
+  model.weights = [file](const Parameter& parameter, float* values) {
+    file.read_floats(parameter.name, parameter.shape(), values);
+  };
+  return model;
+}
+
+void save_model(const fs::path& folder, const Model& model) {
+  const Parameters parameters = parameters_of(model.config);
+  std::vector<TensorInfo> tensors;
+  for (const Parameter& parameter : parameters.list())
+    tensors.push_back({parameter.name, DType::f32, parameter.shape()});
+
+  SafetensorsWriter file(folder / "model.safetensors", tensors);
+  const WeightSource weights = savable(model.weights, DType::f32);
+  std::vector<float> values;
+  for (const Parameter& parameter : parameters.list()) {
+    values.resize(parameter.size());
+    weights(parameter, values.data());
+    file.write_floats(values.data(), parameter.size(), DType::f32);
+  }
+  file.commit();
+  model.tokenizer.save(folder);
+  write_file(folder / "config.json", dump_json(config_to_json(model.config), 2));
+}
+
+}  // namespace lmsmith

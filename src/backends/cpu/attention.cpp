@@ -35,10 +35,18 @@ HWY_INLINE Vec visible(Vec scores, int64_t key, int64_t first_query) {
 }
 
 // out[keys, queries] = scale * rows[keys, size] columns[size, queries]
-void score(const float* rows, const float* columns, float* out, int64_t keys, int64_t queries, const Heads& heads,
-           float scale) {
-  multiply(
-      {keys, queries, heads.size, rows, padded_size(heads), 1, columns, kQueries, out, kQueries, kTileColumns, scale});
+Product scoring(const float* rows, const float* columns, float* out, int64_t keys, int64_t queries, const Heads& heads,
+                float scale) {
+  return {keys,    queries,  heads.size, rows,     padded_size(heads), 1,
+          columns, kQueries, out,        kQueries, kTileColumns,       scale};
+}
+
+// A head's rows are too far apart for the processor to foresee, so each task fetches those of the next.
+Lookahead first_rows_of(std::initializer_list<Matrix> heads, int64_t length, int64_t size) {
+  constexpr int64_t kMostRows = 256;
+  Lookahead ahead;
+  for (const Matrix& head : heads) ahead.add(head, std::min(length, kMostRows), size);
+  return ahead;
 }
 
 // Replaces a vector of queries' scores with exp(score - maximum).
@@ -72,7 +80,10 @@ HeadView head_view(const Attention& op, int64_t index) {
           Matrix(op.out).from(row, head * heads.size), (Array(op.log_sum) + index * op.length).floats()};
 }
 
-void attend_in_groups(const Attention& op, const HeadView& head, Carver scratch) {
+void attend_in_groups(const Attention& op, int64_t index, Carver scratch) {
+  const HeadView head = head_view(op, index);
+  const HeadView next = head_view(op, (index + 1) % (op.sequences() * op.heads.queries));
+  Lookahead ahead = first_rows_of({next.keys, next.values, next.queries, next.out}, op.length, op.heads.size);
   const int64_t size = op.heads.size;
   const int64_t padded = padded_size(op.heads);
   const int64_t start = start_of(op.start);
@@ -89,11 +100,11 @@ void attend_in_groups(const Attention& op, const HeadView& head, Carver scratch)
     const int64_t count = std::min(kQueries, op.length - t);
     const int64_t seen = start + t + count;
     widen_transposed(head.queries.from(t, 0), columns, kQueries, count, size);
-    score(keys, columns, scores, seen, count, op.heads, score_scale(op.heads));
+    multiply(scoring(keys, columns, scores, seen, count, op.heads, score_scale(op.heads)), ahead);
     float maxima[kQueries];
     float sums[kQueries];
     for (int64_t i = 0; i < count; i += kLanes) exponentiate(scores + i, seen, start + t + i, maxima + i, sums + i);
-    multiply({count, size, seen, scores, 1, kQueries, values, padded, out, padded});
+    multiply({count, size, seen, scores, 1, kQueries, values, padded, out, padded}, ahead);
     for (int64_t i = 0; i < count; ++i) {
       copy_rows({out + i * padded, 0}, head.out.from(t + i, 0), 1, size, 1 / sums[i]);
       if (head.log_sum != nullptr) head.log_sum[t + i] = maxima[i] + std::log(sums[i]);
@@ -102,7 +113,8 @@ void attend_in_groups(const Attention& op, const HeadView& head, Carver scratch)
 }
 
 // Reads the cache where it lies, since nothing would reuse a copy.
-void attend_one_by_one(const Attention& op, const HeadView& head, Carver scratch) {
+void attend_one_by_one(const Attention& op, int64_t index, Carver scratch) {
+  const HeadView head = head_view(op, index);
   const int64_t size = op.heads.size;
   float* out = scratch.take(padded_size(op.heads));
   float* scores = scratch.take(op.cache.rows);
@@ -133,8 +145,7 @@ void attention(const Attention& op, Context& context) {
               op.cache.cols);
   }
   context.pool.run(op.sequences() * op.heads.queries, [&](int64_t index, int thread) {
-    (decodes_few(op) ? attend_one_by_one : attend_in_groups)(op, head_view(op, index),
-                                                             Carver(context.of_thread(thread)));
+    (decodes_few(op) ? attend_one_by_one : attend_in_groups)(op, index, Carver(context.of_thread(thread)));
   });
 }
 
@@ -173,6 +184,7 @@ class HeadBackward {
     const int64_t value = op_.heads.value_column() + key_head * size_;
     widen(at(op_.qkv, 0, key), keys_, padded_, op_.length, size_);
     widen(at(op_.qkv, 0, value), values_, padded_, op_.length, size_);
+    ahead_ = rows_of_task(sequence_ * op_.heads.keys + key_head + 1);
     std::fill_n(d_keys_, op_.length * padded_, 0.0F);
     std::fill_n(d_values_, op_.length * padded_, 0.0F);
     const int64_t sharing = op_.heads.queries / op_.heads.keys;
@@ -188,6 +200,18 @@ class HeadBackward {
     return Matrix(tensor).from(sequence_ * op_.length + t, column);
   }
 
+  Lookahead rows_of_task(int64_t index) const {
+    const Heads& heads = op_.heads;
+    const int64_t row = index / heads.keys % op_.sequences() * op_.length;
+    const int64_t shared = index % heads.keys * size_;
+    const int64_t query = shared * (heads.queries / heads.keys);
+    const auto part = [&](const Tensor& tensor, int64_t column) { return Matrix(tensor).from(row, column); };
+    return first_rows_of({part(op_.qkv, heads.key_column() + shared), part(op_.qkv, heads.value_column() + shared),
+                          part(op_.qkv, query), part(op_.d_out, query), part(op_.out, query), part(op_.d_qkv, query),
+                          part(op_.d_qkv, heads.key_column() + shared), part(op_.d_qkv, heads.value_column() + shared)},
+                         op_.length, size_);
+  }
+
   void run_group(int64_t head, int64_t t, int64_t count) {
     const int64_t column = head * size_;
     widen(at(op_.qkv, t, column), queries_, padded_, count, size_);
@@ -201,8 +225,9 @@ class HeadBackward {
 
     for (int64_t s = 0; s < t + count; s += kKeys) {
       const int64_t keys = std::min(kKeys, t + count - s);
-      score(keys_ + s * padded_, query_columns_, weights_, keys, count, op_.heads, score_scale(op_.heads));
-      score(values_ + s * padded_, d_out_columns_, d_scores_, keys, count, op_.heads, 1);
+      multiply(scoring(keys_ + s * padded_, query_columns_, weights_, keys, count, op_.heads, score_scale(op_.heads)),
+               ahead_);
+      multiply(scoring(values_ + s * padded_, d_out_columns_, d_scores_, keys, count, op_.heads, 1), ahead_);
       for (int64_t i = 0; i < count; i += kLanes) {
         differentiate(weights_ + i, d_scores_ + i, keys, t + i - s, load(log_sums + i), load(expected + i));
       }
@@ -223,9 +248,9 @@ class HeadBackward {
     }
   }
 
-  static void accumulate(Product product, bool begun = true) {
+  void accumulate(Product product, bool begun = true) {
     if (begun) product.addend = product.c;
-    multiply(product);
+    multiply(product, ahead_);
   }
 
   const AttentionBackward& op_;
@@ -233,6 +258,7 @@ class HeadBackward {
   float *keys_, *values_, *d_keys_, *d_values_;                             // of the whole sequence
   float *queries_, *query_columns_, *d_out_, *d_out_columns_, *d_queries_;  // of a group
   float *weights_, *d_scores_;
+  Lookahead ahead_;
 };
 
 void attention_backward(const AttentionBackward& op, Context& context) {

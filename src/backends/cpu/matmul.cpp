@@ -206,7 +206,8 @@ void multiply_slab(const Matmul& op, const Slab& slab, const Slab& next_slab, Pa
 void multiply_blocks(const Matmul& op, Context& context) {
   const Grid grid(op, context.pool.threads());
   const Span inner{0, op.k()};
-  const int64_t depth = round_up(ceil_div(op.k(), ceil_div(op.k(), kSlabDepth)), kLanes);
+  const int64_t deepest = op.transpose_a ? kSlabDepth / 2 : kSlabDepth;  // there every tile touches the whole band
+  const int64_t depth = round_up(ceil_div(op.k(), ceil_div(op.k(), deepest)), kLanes);
   const auto multiply_block = [&](int64_t index, int thread, Array column_sums) {
     Packed& packed = *reinterpret_cast<Packed*>(context.workspace(thread));
     const Block block = grid[index];

@@ -17,7 +17,7 @@ std::unique_ptr<Backend> open_cpu(int threads) {
   const auto module = os::Library::open_module("cpu");
   if (!module)
     fail(
-        "this build has no CPU back end; install libdnnl-dev and libhwy-dev and build again, or use --device "
+        "this build has no CPU back end; install libhwy-dev and build again, or use --device "
         "reference");
   return std::unique_ptr<Backend>(
       module->function<decltype(lmsmith_open_cpu)>("lmsmith_open_cpu")(threads > 0 ? threads : os::usable_cores()));

@@ -8,7 +8,7 @@ endif()
 lmsmith_module(cpu USES ops SOURCES open.cpp)
 
 file(GLOB kernels CONFIGURE_DEPENDS *.cpp)
-list(FILTER kernels EXCLUDE REGEX "/(open|onednn)\\.cpp$")
+list(FILTER kernels EXCLUDE REGEX "/open\\.cpp$")
 
 function(lmsmith_cpu_kernels isa)
   lmsmith_module(cpu-${isa} USES ops SOURCES ${kernels})

@@ -2,7 +2,7 @@
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/tile.h"
 #include "core/os.h"
-#include "core/os_memory.h"
+#include "core/os_hardware.h"
 #include "ops/host_backend.h"
 #include "ops/matmul.h"
 #include "ops/norm.h"
@@ -27,12 +27,13 @@ namespace {
 
 class CpuBackend final : public HostBackend, Target {
  public:
-  explicit CpuBackend(int threads)
+  CpuBackend(int threads, Units for_bf16)
       : info_{.kind = DeviceKind::cpu,
               .name = os::processor_name(),
               .precisions = {Precision::fp32, Precision::bf16},
+              .fastest = for_bf16 == Units::fp32 ? Precision::fp32 : Precision::bf16,
               .threads = threads},
-        context_(threads),
+        context_(threads, for_bf16),
         workspaces_(allocate(threads * kWorkspaceFloats * size_of(DType::f32), Space::host)) {
     context_.workspaces = reinterpret_cast<float*>(workspaces_.get());
     for (const auto add : {add_attention_kernels, add_elementwise_kernels, add_embed_kernels, add_loss_kernels,
@@ -45,9 +46,10 @@ class CpuBackend final : public HostBackend, Target {
   const Target& target() const override { return *this; }
 
   // Processors do not publish a rate that holds under vector load, so it is measured.
-  double peak_flops(Precision /*precision*/) const override {
-    static const double kOneCore = measure_tile_flops();
-    return kOneCore * std::min(info_.threads, os::usable_cores());
+  double peak_flops(Precision precision) const override {
+    const Units units = context_.units_for(storage_type(precision));
+    if (!one_core_flops_.contains(units)) one_core_flops_[units] = measure_tile_flops(units);
+    return one_core_flops_[units] * std::min(info_.threads, os::usable_cores());
   }
 
   Memory allocate(int64_t bytes, Space space) override {
@@ -83,11 +85,12 @@ class CpuBackend final : public HostBackend, Target {
   Kernels kernels_;
   Context context_;
   Memory workspaces_;
+  mutable std::map<Units, double> one_core_flops_;
 };
 
 }  // namespace
 }  // namespace lmsmith::cpu
 
-extern "C" __attribute__((visibility("default"))) lmsmith::Backend* lmsmith_open_cpu_kernels(int threads) {
-  return new lmsmith::cpu::CpuBackend(threads);
+lmsmith::Backend* lmsmith_open_cpu_kernels(int threads, lmsmith::cpu::Units for_bf16) {
+  return new lmsmith::cpu::CpuBackend(threads, for_bf16);
 }

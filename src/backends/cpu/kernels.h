@@ -3,6 +3,7 @@
 
 #include "backends/cpu/pool.h"
 #include "backends/cpu/simd.h"
+#include "backends/cpu/units.h"
 #include "ops/kernel_table.h"
 
 namespace lmsmith::cpu {
@@ -26,7 +27,9 @@ constexpr int64_t most_parts(int threads) { return threads == 1 ? 1 : 4 * int64_
 constexpr int64_t kWorkspaceFloats = 512 * kKiB;
 
 struct Context {
-  explicit Context(int threads) : pool(threads) {}
+  Context(int threads, Units for_bf16) : pool(threads), bf16_units(for_bf16) {}
+
+  Units units_for(DType type) const { return type == DType::bf16 ? bf16_units : Units::fp32; }
 
   // This op's Scratch, aligned for vectors.
   float* of_thread(int thread) const { return scratch + thread * wanted.per_thread; }
@@ -56,6 +59,7 @@ struct Context {
   void gather(int64_t parts, int64_t offset, const Total& total) const;
 
   Pool pool;
+  Units bf16_units;
   float* workspaces = nullptr;
   float* scratch = nullptr;
   Scratch wanted;

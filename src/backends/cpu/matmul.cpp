@@ -7,21 +7,19 @@
 
 #include "backends/cpu/activation.h"
 #include "backends/cpu/kernels.h"
-#include "backends/cpu/tile.h"
+#include "backends/cpu/pack.h"
 
 namespace lmsmith::cpu {
 namespace {
 
-constexpr int64_t kSlabDepth = 256;
-constexpr int64_t kSlabColumns = kLanes == 16 ? 256 : 128;  // processors without AVX-512 have smaller L2 caches
-constexpr int64_t kBandRows = 8 * kTileRows;
-constexpr int64_t kBlockRows = 22 * kBandRows;
+constexpr int64_t kTallestBand = band_rows(Units::amx);
+constexpr int64_t kBlockRows = 11 * kTallestBand;
 constexpr int64_t kFewRows = 6;
 
 // A thread's workspace.
 struct Packed {
   float b[kSlabDepth * kSlabColumns];
-  float a[kSlabDepth * kBandRows];
+  float a[kTallestBand * kBandStride];
   float sums[kBlockRows * kSlabColumns];  // where they cannot be kept in the output itself
 };
 static_assert(sizeof(Packed) <= kWorkspaceFloats * sizeof(float));
@@ -103,132 +101,122 @@ class Grid {
   int64_t rows_ = 1, cols_ = 1;
 };
 
-// Part of an operand, as it is stored.
-struct Stored {
-  Matrix start;
-  int64_t rows, cols;
-};
-
-Stored stored(const Tensor& tensor, int64_t batch, int64_t product, Span rows, Span cols, bool transposed = false) {
-  if (rows.size == 0 || cols.size == 0) return {};
-  if (transposed) std::swap(rows, cols);
-  return {Matrix(tensor).from(product * (tensor.rows / batch) + rows.first, cols.first), rows.size, cols.size};
-}
-
 // A block, and the stretch of the inner dimension that one slab covers.
 struct Slab {
   Block block;
   Span depth;
-
-  Stored a(const Matmul& op, Span rows) const {
-    return stored(op.a, op.batch, block.product, rows, depth, op.transpose_a);
-  }
-  Stored b(const Matmul& op) const { return stored(op.b, op.batch, block.product, depth, block.cols, op.transpose_b); }
-  Stored like_out(const Matmul& op, const Tensor& tensor, Span rows) const {
-    return stored(tensor, op.batch, block.product, rows, block.cols);
-  }
 };
 
-void pack_b(const Matmul& op, const Slab& slab, float* to) {
-  const Matrix b = slab.b(op).start;
-  const int64_t depth = slab.depth.size;
-  for (int64_t j = 0; j < slab.block.cols.size; j += kTileColumns) {
-    const int64_t cols = std::min(kTileColumns, slab.block.cols.size - j);
-    if (op.transpose_b) {
-      widen_transposed(b.from(j, 0), to + j * depth, kTileColumns, cols, depth);
-    } else {
-      widen(b.from(0, j), to + j * depth, kTileColumns, depth, cols);
+// Multiplies blocks on one thread.
+class BlockMultiplier {
+ public:
+  BlockMultiplier(const Matmul& op, const Context& context, int thread, Array column_sums)
+      : op_(op),
+        units_(context.units_for(op.a.dtype)),
+        in_place_(op.out.dtype == DType::f32 && op.n() % kLanes == 0 && units_ != Units::amx),
+        packed_(*reinterpret_cast<Packed*>(context.workspace(thread))),
+        column_sums_(column_sums) {}
+
+  void run(const Block& block, const Block& next_block) const {
+    // Every tile touches the whole of a transposed band of floats, which must therefore fit the L1 cache.
+    const int64_t deepest = units_ != Units::fp32 ? 2 * kSlabDepth : kSlabDepth / (op_.transpose_a ? 2 : 1);
+    const int64_t depth = round_up(ceil_div(op_.k(), ceil_div(op_.k(), deepest)), 2 * kLanes);
+    const Span inner{0, op_.k()};
+    for (int64_t p = 0; p < op_.k(); p += depth) {
+      const Span rest = inner.piece(p + depth, depth);
+      run({block, inner.piece(p, depth)}, rest.size > 0 ? Slab{block, rest} : Slab{next_block, inner.piece(0, depth)});
     }
   }
-}
 
-// Whether tiles can add up in the output itself.
-bool sums_in_place(const Matmul& op) { return op.out.dtype == DType::f32 && op.n() % kLanes == 0; }
-
-// What the band at `offset` needs to have fetched for those after it.
-Lookahead look_ahead(const Matmul& op, const Slab& slab, const Slab& next_slab, int64_t offset) {
-  Lookahead ahead;
-  const auto add = [&](const Stored& part) { ahead.add(part.start, part.rows, part.cols); };
-  const int64_t height = slab.block.rows.size;
-  const bool last = offset + kBandRows >= height;
-  const Slab& coming = last ? next_slab : slab;
-  const Span rows = coming.block.rows.piece(last ? 0 : offset + kBandRows, kBandRows);
-  add(coming.a(op, rows));
-  if (coming.depth.first == 0 && op.residual != op.out) add(coming.like_out(op, op.residual, rows));
-  if (sums_in_place(op) || coming.depth.end() == op.k()) add(coming.like_out(op, op.out, rows));
-  if (coming.depth.end() == op.k()) add(coming.like_out(op, op.activates() ? op.activated : op.activation_input, rows));
-
-  const Stored b = next_slab.b(op);
-  const int64_t first = b.rows * offset / height;
-  ahead.add(b.start.from(first, 0), b.rows * std::min(offset + kBandRows, height) / height - first, b.cols);
-  return ahead;
-}
-
-void multiply_slab(const Matmul& op, const Slab& slab, const Slab& next_slab, Packed& packed, Array column_sums) {
-  const Block& block = slab.block;
-  const bool in_place = sums_in_place(op);
-  pack_b(op, slab, packed.b);
-  for (int64_t offset = 0; offset < block.rows.size; offset += kBandRows) {
-    const Span rows = block.rows.piece(offset, kBandRows);
-    Stored a = slab.a(op, rows);
-    if (op.transpose_a || a.start.start.narrow()) {
-      const int64_t stride = op.transpose_a ? kBandRows : kSlabDepth;
-      widen(a.start, packed.a, stride, a.rows, a.cols);
-      a.start = {packed.a, stride};
-    }
-    const Matrix c =
-        in_place ? slab.like_out(op, op.out, rows).start : Matrix(packed.sums, kSlabColumns).from(offset, 0);
-    Product product{.rows = rows.size,
-                    .cols = block.cols.size,
-                    .depth = slab.depth.size,
-                    .a = a.start.start.floats(),
-                    .a_row = op.transpose_a ? 1 : a.start.stride,
-                    .a_step = op.transpose_a ? a.start.stride : 1,
-                    .b = packed.b,
-                    .b_stride = kTileColumns,
-                    .c = c.start.floats(),
-                    .c_stride = c.stride,
-                    .b_panel = slab.depth.size * kTileColumns,
-                    .scale = in_place ? op.scale : 1};
-    if (slab.depth.first > 0) {
-      product.addend = product.c;
-    } else if (in_place) {
-      product.bias = (Array(op.bias) + block.cols.first).floats();
-      product.addend = slab.like_out(op, op.residual, rows).start.start.floats();
-      product.addend_scale = op.residual_scale;
-    }
-    Lookahead ahead = look_ahead(op, slab, next_slab, offset);
-    multiply(product, ahead);
-    if (slab.depth.end() == op.k()) finish(op, {block.product, rows, block.cols}, in_place ? Matrix() : c, column_sums);
+ private:
+  Matrix corner(const Tensor& tensor, const Block& block, int64_t row, int64_t column) const {
+    return Matrix(tensor).from(block.product * (tensor.rows / op_.batch) + row, column);
   }
-}
+  Source source(const Tensor& tensor, const Slab& slab, Span items, bool by_item) const {
+    if (items.size == 0) return {};
+    return {by_item ? corner(tensor, slab.block, items.first, slab.depth.first)
+                    : corner(tensor, slab.block, slab.depth.first, items.first),
+            items.size, slab.depth.size, by_item};
+  }
+  Source a_of(const Slab& slab, Span rows) const { return source(op_.a, slab, rows, !op_.transpose_a); }
+  Source b_of(const Slab& slab) const { return source(op_.b, slab, slab.block.cols, op_.transpose_b); }
+  Matrix like_out(const Tensor& tensor, const Slab& slab, Span rows) const {
+    return corner(tensor, slab.block, rows.first, slab.block.cols.first);
+  }
+
+  // What the band at `offset` fetches: all that the next band touches, and its share of the next slab.
+  Lookahead look_ahead(const Slab& slab, const Slab& next_slab, int64_t offset) const {
+    Lookahead ahead;
+    const int64_t height = slab.block.rows.size;
+    const int64_t end = std::min(offset + band_rows(units_), height);
+    const Slab& coming = end == height ? next_slab : slab;
+    const Span rows = coming.block.rows.piece(end % height, band_rows(units_));
+    const Source a = a_of(coming, rows);
+    ahead.add(a.start, a.stored_rows(), a.stored_cols());
+
+    const auto add = [&](const Tensor& tensor) {
+      ahead.add(like_out(tensor, coming, rows), rows.size, coming.block.cols.size);
+    };
+    const bool finishes = coming.depth.end() == op_.k();
+    if (op_.residual != op_.out && (in_place_ ? coming.depth.first == 0 : finishes)) add(op_.residual);
+    if (in_place_ || finishes) add(op_.out);
+    if (finishes) add(op_.activates() ? op_.activated : op_.activation_input);
+
+    const Source b = b_of(next_slab);
+    const int64_t first = b.stored_rows() * offset / height;
+    ahead.add(b.start.from(first, 0), b.stored_rows() * end / height - first, b.stored_cols());
+    return ahead;
+  }
+
+  void run(const Slab& slab, const Slab& next_slab) const {
+    const Block& block = slab.block;
+    Product product{.scale = in_place_ ? op_.scale : 1, .units = units_};
+    pack_slab(b_of(slab), packed_.b, product);
+    for (int64_t offset = 0; offset < block.rows.size; offset += band_rows(units_)) {
+      const Span rows = block.rows.piece(offset, band_rows(units_));
+      pack_band(a_of(slab, rows), packed_.a, product);
+      const Matrix sums =
+          in_place_ ? like_out(op_.out, slab, rows) : Matrix(packed_.sums, kSlabColumns).from(offset, 0);
+      product.c = sums.start.floats();
+      product.c_stride = sums.stride;
+      if (slab.depth.first > 0) {
+        product.addend = product.c;
+      } else if (in_place_) {
+        product.bias = (Array(op_.bias) + block.cols.first).floats();
+        product.addend = like_out(op_.residual, slab, rows).start.floats();
+        product.addend_scale = op_.residual_scale;
+      }
+      Lookahead ahead = look_ahead(slab, next_slab, offset);
+      multiply(product, ahead);
+      if (slab.depth.end() < op_.k()) continue;
+      finish(op_, {block.product, rows, block.cols}, in_place_ ? Matrix() : sums, column_sums_);
+    }
+  }
+
+  const Matmul& op_;
+  Units units_;
+  bool in_place_;  // tiles add up in the output itself
+  Packed& packed_;
+  Array column_sums_;
+};
 
 void multiply_blocks(const Matmul& op, Context& context) {
   const Grid grid(op, context.pool.threads());
-  const Span inner{0, op.k()};
-  const int64_t deepest = op.transpose_a ? kSlabDepth / 2 : kSlabDepth;  // there every tile touches the whole band
-  const int64_t depth = round_up(ceil_div(op.k(), ceil_div(op.k(), deepest)), kLanes);
-  const auto multiply_block = [&](int64_t index, int thread, Array column_sums) {
-    Packed& packed = *reinterpret_cast<Packed*>(context.workspace(thread));
-    const Block block = grid[index];
-    for (int64_t p = 0; p < op.k(); p += depth) {
-      const Slab next = p + depth < op.k() ? Slab{block, inner.piece(p + depth, depth)}
-                                           : Slab{grid[index + 1], inner.piece(0, depth)};
-      multiply_slab(op, {block, inner.piece(p, depth)}, next, packed, column_sums);
-    }
-  };
   if (!op.also.column_sums) {
-    return context.pool.run(grid.size(), [&](int64_t index, int thread) { multiply_block(index, thread, {}); });
+    return context.pool.run(grid.size(), [&](int64_t i, int thread) {
+      BlockMultiplier(op, context, thread, {}).run(grid[i], grid[i + 1]);
+    });
   }
   const int64_t parts = context.split(grid.size(), op.out.size(), [&](Part part) {
     float* sums = context.of_part(part.index);
     std::fill_n(sums, op.n(), 0.0F);
-    for (int64_t index = part.begin; index < part.end; ++index) multiply_block(index, part.thread, sums);
+    for (int64_t i = part.begin; i < part.end; ++i)
+      BlockMultiplier(op, context, part.thread, sums).run(grid[i], grid[i + 1]);
   });
   context.gather(parts, 0, op.also.column_sums);
 }
 
-// sums[j] = x . weights[j], for up to kStreams rows of weights that are `apart` rows from each other.
+// sums[j] = x . weights[j], for up to kStreams rows of weights.
 constexpr int64_t kStreams = 4;
 void dot_rows(Array x, Matrix weights, int64_t count, int64_t size, float* sums) {
   constexpr int64_t kAhead = 2 * kKiB;

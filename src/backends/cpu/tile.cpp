@@ -2,6 +2,8 @@
 
 #include <chrono>
 
+#include "backends/cpu/bf16_instructions.h"
+
 namespace lmsmith::cpu {
 namespace {
 
@@ -14,8 +16,10 @@ HWY_INLINE void for_tile(const Body& body) {
   }
 }
 
+HWY_INLINE Vec add_products(Vec a, Vec b, Vec sum) { return hn::MulAdd(a, b, sum); }
+
 // The tile of `p` whose first element is at (row, column).
-template <int kRows, int kVectors>
+template <auto kAddProducts, int kRows, int kVectors>
 void multiply_tile(const Product& p, int64_t row, int64_t column, Lookahead& ahead) {
   const int64_t a_row = p.a_row;
   const int64_t a_step = p.a_step;
@@ -27,7 +31,7 @@ void multiply_tile(const Product& p, int64_t row, int64_t column, Lookahead& ahe
 
   const auto step = [&]() LMSMITH_INLINE {
     for_tile<kRows, kVectors>([&](int i, int j) LMSMITH_INLINE {
-      sums[i][j] = hn::MulAdd(splat(a[i * a_row]), load(b + j * kLanes), sums[i][j]);
+      sums[i][j] = kAddProducts(splat(a[i * a_row]), load(b + j * kLanes), sums[i][j]);
     });
     a += a_step;
     b += b_stride;
@@ -56,22 +60,63 @@ void multiply_tile(const Product& p, int64_t row, int64_t column, Lookahead& ahe
   for_tile<kRows, kVectors>([&](int i, int j) LMSMITH_INLINE { store(c + i * stride + j * kLanes, sums[i][j]); });
 }
 
-template <size_t... kIndex>
-constexpr auto tiles_by_shape(std::index_sequence<kIndex...> /*indices*/) {
-  return std::array{multiply_tile<kIndex / kTileVectors + 1, kIndex % kTileVectors + 1>...};
+template <auto kAddProducts, size_t... kShape>
+void multiply_tiles(const Product& p, Lookahead& ahead, std::index_sequence<kShape...> /*shapes*/) {
+  static constexpr std::array kTiles{
+      multiply_tile<kAddProducts, kShape / kTileVectors + 1, kShape % kTileVectors + 1>...};
+  for (int64_t row = 0; row < p.rows; row += kTileRows) {
+    const int64_t rows = std::min(kTileRows, p.rows - row);
+    for (int64_t column = 0; column < p.cols; column += kTileColumns) {
+      const int64_t vectors = std::min(kTileVectors, ceil_div(p.cols - column, kLanes));
+      kTiles[(rows - 1) * kTileVectors + vectors - 1](p, row, column, ahead);
+    }
+  }
 }
+
+#ifdef LMSMITH_BF16_INSTRUCTIONS
+// Tiles 0 to 3 hold a square of the sums, 4 and 5 its rows of A, and 6 and 7 its columns of B.
+void multiply_amx(const Product& p, Lookahead& ahead) {
+  constexpr int64_t kSide = 16;
+  const Amx amx;
+  for (int64_t column = 0; column < p.cols; column += 2 * kSide) {
+    for (int64_t row = 0; row < p.rows; row += 2 * kSide) {
+      const auto for_sums = [&](const auto& body) {
+        float* c = p.c + row * p.c_stride + column;
+        body.template operator()<0>(c);
+        body.template operator()<1>(c + kSide);
+        body.template operator()<2>(c + kSide * p.c_stride);
+        body.template operator()<3>(c + kSide * p.c_stride + kSide);
+      };
+      for_sums(
+          [&]<int kTile>(float* c) { p.addend != nullptr ? Amx::load<kTile>(c, p.c_stride) : Amx::zero<kTile>(); });
+      for (int64_t step = 0; step < p.depth; step += kSide) {
+        const float* a = p.a + row * p.a_row + step * p.a_step;
+        const float* b = p.b + column / kTileColumns * p.b_panel + column % kTileColumns + step * p.b_stride;
+        Amx::load<4>(a, p.a_row);
+        Amx::load<6>(b, p.b_stride);
+        Amx::multiply<0, 4, 6>();
+        Amx::load<7>(b + kSide, p.b_stride);
+        Amx::multiply<1, 4, 7>();
+        Amx::load<5>(a + kSide * p.a_row, p.a_row);
+        Amx::multiply<2, 5, 6>();
+        Amx::multiply<3, 5, 7>();
+        for (int line = 0; line < 6; ++line) ahead.fetch_line(ahead.run);
+      }
+      for_sums([&]<int kTile>(float* c) { Amx::store<kTile>(c, p.c_stride); });
+    }
+  }
+}
+#endif
 
 }  // namespace
 
 void multiply(const Product& product, Lookahead& ahead) {
-  static constexpr auto kTiles = tiles_by_shape(std::make_index_sequence<kTileRows * kTileVectors>());
-  for (int64_t row = 0; row < product.rows; row += kTileRows) {
-    const int64_t rows = std::min(kTileRows, product.rows - row);
-    for (int64_t column = 0; column < product.cols; column += kTileColumns) {
-      const int64_t vectors = std::min(kTileVectors, ceil_div(product.cols - column, kLanes));
-      kTiles[(rows - 1) * kTileVectors + vectors - 1](product, row, column, ahead);
-    }
-  }
+  constexpr auto kShapes = std::make_index_sequence<kTileRows * kTileVectors>();
+#ifdef LMSMITH_BF16_INSTRUCTIONS
+  if (product.units == Units::amx) return multiply_amx(product, ahead);
+  if (product.units == Units::bf16_dot) return multiply_tiles<add_pair_products>(product, ahead, kShapes);
+#endif
+  multiply_tiles<add_products>(product, ahead, kShapes);
 }
 
 void multiply(const Product& product) {
@@ -79,17 +124,19 @@ void multiply(const Product& product) {
   multiply(product, nothing);
 }
 
-double measure_tile_flops() {
-  constexpr int64_t kDepth = 64 * kKiB;
-  HWY_ALIGN float zeros[kTileRows * kTileColumns] = {};
-  const Product product{kTileRows, kTileColumns, kDepth, zeros, 1, 0, zeros, 0, zeros, kTileColumns};
+double measure_tile_flops(Units units) {
+  constexpr int64_t kRows = 96;
+  constexpr int64_t kDepth = 2 * kKiB;
+  HWY_ALIGN float zeros[kRows + kTileColumns] = {};
+  Product product{kRows, kTileColumns, kDepth, zeros, 0, 0, zeros, 0, zeros, 0};
+  product.units = units;
   std::chrono::duration<double> best = std::chrono::hours(1);
   for (int trial = 0; trial < 20; ++trial) {
     const auto began = std::chrono::steady_clock::now();
     multiply(product);
     best = std::min<std::chrono::duration<double>>(best, std::chrono::steady_clock::now() - began);
   }
-  return 2 * kTileRows * kTileColumns * kDepth / best.count();
+  return (units == Units::fp32 ? 2 : 4) * kRows * kTileColumns * kDepth / best.count();
 }
 
 }  // namespace lmsmith::cpu

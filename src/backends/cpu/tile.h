@@ -4,6 +4,7 @@
 #include <array>
 
 #include "backends/cpu/simd.h"
+#include "backends/cpu/units.h"
 
 namespace lmsmith::cpu {
 
@@ -66,12 +67,14 @@ struct Product {
   const float* bias = nullptr;
   const float* addend = nullptr;  // with the stride of `c`, and it may be `c`
   float addend_scale = 1;
+  // With bf16 units, `a` and `b` hold pairs. AMX works in whole squares of 32, and can only store to `c` or add to it.
+  Units units = Units::fp32;
 };
 
 void multiply(const Product& product, Lookahead& ahead);
 void multiply(const Product& product);
 
 // A second, on this thread, with nothing to wait for.
-double measure_tile_flops();
+double measure_tile_flops(Units units);
 
 }  // namespace lmsmith::cpu

@@ -1,5 +1,8 @@
 #include <fcntl.h>
+#include <glob.h>
+#include <sys/file.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -10,6 +13,7 @@
 
 #include "core/fail.h"
 #include "core/file.h"
+#include "core/random_access_file.h"
 
 namespace lmsmith {
 namespace {
@@ -20,6 +24,28 @@ std::string reason(int code) { return std::generic_category().message(code); }
   const bool full = code == ENOSPC || code == EDQUOT || code == EFBIG;
   fail("cannot write {}: {}; {}", path.string(), reason(code),
        full ? "free some space, raise the limit or write to another disk" : "choose a place that you may write to");
+}
+
+void write_all(int descriptor, const fs::path& path, int64_t offset, const void* data, int64_t size) {
+  for (int64_t done = 0; done < size;) {
+    const ssize_t written = pwrite(descriptor, static_cast<const char*>(data) + done, size - done, offset + done);
+    if (written < 0 && errno != EINTR) fail_writing(path, errno);
+    done += std::max<ssize_t>(written, 0);
+  }
+}
+
+struct stat status_of(int descriptor) {
+  struct stat status {};
+  fstat(descriptor, &status);
+  return status;
+}
+
+// A corpus may have more shards than the customary soft limit of 1,024 open files.
+void allow_many_open_files() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur == limit.rlim_max) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 }  // namespace
@@ -66,17 +92,80 @@ AtomicFile::~AtomicFile() {
 }
 
 void AtomicFile::write_at(int64_t offset, const void* data, int64_t size) {
-  for (int64_t done = 0; done < size;) {
-    const ssize_t written = pwrite(descriptor_, static_cast<const char*>(data) + done, size - done, offset + done);
-    if (written < 0 && errno != EINTR) fail_writing(path_, errno);
-    done += std::max<ssize_t>(written, 0);
-  }
+  write_all(descriptor_, path_, offset, data, size);
   size_ = std::max(size_, offset + size);
 }
 
 void AtomicFile::commit() {
   if (fsync(descriptor_) != 0 || ::close(std::exchange(descriptor_, -1)) != 0) fail_writing(path_, errno);
   rename_durably(temporary_, path_);
+}
+
+RandomAccessFile::RandomAccessFile(fs::path path, Mode mode) : path_(std::move(path)) {
+  const int flags = O_CLOEXEC | (mode == Mode::read ? O_RDONLY : O_RDWR | O_CREAT);
+  descriptor_ = path_ == "-" ? fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0) : ::open(path_.c_str(), flags, 0666);
+  if (descriptor_ < 0 && mode == Mode::update) fail_writing(path_, errno);
+  if (descriptor_ < 0) refuse("cannot read {}: {}; check the path", path_.string(), reason(errno));
+  if (descriptor_ > 32) allow_many_open_files();
+}
+
+RandomAccessFile::~RandomAccessFile() { ::close(descriptor_); }
+
+int64_t RandomAccessFile::size() const { return status_of(descriptor_).st_size; }
+
+std::string RandomAccessFile::stamp() const {
+  const struct stat s = status_of(descriptor_);
+  return fmt::format("{} {} {}.{} {}.{}", s.st_ino, s.st_size, s.st_mtim.tv_sec, s.st_mtim.tv_nsec, s.st_ctim.tv_sec,
+                     s.st_ctim.tv_nsec);
+}
+
+void RandomAccessFile::read_at(int64_t offset, void* data, int64_t size) const {
+  for (int64_t done = 0; done < size;) {
+    const ssize_t got = pread(descriptor_, static_cast<char*>(data) + done, size - done, offset + done);
+    if (got == 0) refuse("{} ends before byte {}: it was cut while in use; restore it", path_.string(), offset + size);
+    if (got < 0 && errno != EINTR) fail("cannot read {}: {}; check the disk", path_.string(), reason(errno));
+    done += std::max<ssize_t>(got, 0);
+  }
+}
+
+int64_t RandomAccessFile::read_next(void* data, int64_t size) {
+  for (;;) {
+    const ssize_t got = ::read(descriptor_, data, size);
+    if (got >= 0) return got;
+    if (errno != EINTR) refuse("cannot read {}: {}; give a readable file", path_.string(), reason(errno));
+  }
+}
+
+void RandomAccessFile::prefetch(int64_t offset, int64_t size) const {
+  posix_fadvise(descriptor_, offset, size, POSIX_FADV_WILLNEED);
+}
+
+void RandomAccessFile::write_at(int64_t offset, const void* data, int64_t size) {
+  write_all(descriptor_, path_, offset, data, size);
+}
+
+void RandomAccessFile::resize(int64_t size) {
+  if (ftruncate(descriptor_, size) != 0) fail_writing(path_, errno);
+}
+
+void RandomAccessFile::sync() {
+  if (fsync(descriptor_) != 0) fail_writing(path_, errno);
+}
+
+bool RandomAccessFile::lock(bool wait) {
+  while (flock(descriptor_, LOCK_EX | (wait ? 0 : LOCK_NB)) != 0) {
+    if (errno != EINTR) return errno != EWOULDBLOCK;  // a file system without locks is no reason to stop
+  }
+  return true;
+}
+
+std::vector<fs::path> expand_glob(const std::string& pattern) {
+  glob_t found{};
+  glob(pattern.c_str(), GLOB_NOSORT | GLOB_BRACE | GLOB_TILDE, nullptr, &found);
+  std::vector<fs::path> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
+  globfree(&found);
+  std::sort(paths.begin(), paths.end());
+  return paths;
 }
 
 std::string read_file(const fs::path& path) { return std::string(MappedFile(path).bytes()); }

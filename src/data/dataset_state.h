@@ -1,0 +1,45 @@
+// What a Dataset holds, and how one is made and divided.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "data/dataset.h"
+#include "data/shard.h"
+
+namespace lmsmith {
+
+// Fine-tuning data is a stream like any other, with these marks above each id.
+constexpr Token kCountedMark = 1 << 30;
+constexpr Token kExampleStartMark = 1 << 29;
+constexpr Token kIdMask = kExampleStartMark - 1;
+
+struct Example {
+  int64_t first;  // in the dataset
+  int32_t length;
+  int32_t prompt_length;  // the tokens before the first that counts
+};
+
+struct DatasetState {
+  std::vector<Shard> shards;
+  std::vector<int64_t> shard_ends;  // with the shards laid end to end
+  int64_t first = 0;                // the dataset is this stretch of them
+  int64_t tokens = 0;
+  std::vector<Example> examples;
+  Tokenizer tokenizer = Tokenizer::ids_only(0);
+
+  // As `Dataset::read`, with the marks left on.
+  void read_marked(int64_t from, std::span<Token> out, int64_t vocab) const;
+};
+
+Dataset make_dataset(std::vector<Shard> shards, const Tokenizer& tokenizer, bool holds_examples = false);
+
+// A dataset is divided between examples if it has them, and else between any two tokens.
+int64_t units_of(const Dataset& data);
+Dataset slice(const Dataset& data, int64_t begin, int64_t end);
+
+// Refuses an id of `vocab` or more now, if the data is small enough to read in a moment.
+void check_ids_if_small(const Dataset& data, int64_t vocab);
+
+}  // namespace lmsmith

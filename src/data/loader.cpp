@@ -1,0 +1,170 @@
+#include "data/loader.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "core/fail.h"
+#include "core/log.h"
+#include "core/random.h"
+#include "data/dataset_state.h"
+
+namespace lmsmith {
+namespace {
+
+constexpr uint32_t kShuffleStream = 0x53485546;  // keeps these draws apart from others with the same seed
+
+// Where a seeded permutation of [0, count) sends `index`, in constant memory: a Feistel network permutes the next power
+// of four, and is applied again until it lands in range.
+int64_t permuted(int64_t index, int64_t count, uint64_t seed, int64_t epoch) {
+  const int half = std::max(static_cast<int>(std::bit_width(static_cast<uint64_t>(count - 1)) + 1) / 2, 2);
+  const uint64_t mask = (uint64_t{1} << half) - 1;
+  auto value = static_cast<uint64_t>(index);
+  do {
+    for (uint32_t round = 0; round < 8; ++round) {
+      const auto low = static_cast<uint32_t>(value & mask);
+      const uint32_t noise = philox(seed, low, round, static_cast<uint32_t>(epoch), kShuffleStream).word[0];
+      value = uint64_t{low} << half | (((value >> half) + noise) & mask);
+    }
+  } while (value >= static_cast<uint64_t>(count));
+  return static_cast<int64_t>(value);
+}
+
+}  // namespace
+
+// A dataset cut into sequences. Each spans one token more than it has inputs.
+class Windows {
+ public:
+  // `targets` is how many of them the windows cover at most.
+  Windows(Dataset data, int64_t seq, int64_t vocab, int64_t targets)
+      : data_(std::move(data)), seq_(seq), vocab_(vocab), targets_(targets) {
+    if (seq < 1) refuse("--seq is {}; it must be at least 1", seq);
+    check_ids_if_small(data_, vocab);
+    if (data_.examples() > 0) choose_examples();
+  }
+
+  const Dataset& data() const { return data_; }
+  int64_t seq() const { return seq_; }
+  int64_t count() const { return data_.examples() > 0 ? std::ssize(examples_) : ceil_div(targets_, seq_); }
+
+  // Fills row `row` of both spans, and returns how many targets count. A window past the last is padding.
+  int64_t fill(int64_t window, int64_t row, std::span<Token> inputs, std::span<Token> targets) const {
+    inputs = inputs.subspan(row * seq_, seq_);
+    targets = targets.subspan(row * seq_, seq_);
+    std::ranges::fill(inputs, 0);
+    std::ranges::fill(targets, kNotCounted);
+    if (window >= count()) return 0;
+
+    const Extent extent = extent_of(window);
+    std::vector<Token> tokens(extent.length);
+    data_.state().read_marked(extent.first, tokens, vocab_);
+    const bool marked = data_.examples() > 0;
+    const Token mask = marked ? kIdMask : ~0;
+    int64_t counted = 0;
+    for (int64_t i = 0; i + 1 < extent.length; ++i) {
+      inputs[i] = tokens[i] & mask;
+      if (marked && (tokens[i + 1] & kCountedMark) == 0) continue;
+      targets[i] = tokens[i + 1] & mask;
+      ++counted;
+    }
+    return counted;
+  }
+
+  void prefetch(int64_t window) const { data_.prefetch(extent_of(window).first, extent_of(window).length); }
+
+ private:
+  struct Extent {
+    int64_t first;
+    int64_t length;
+  };
+
+  Extent extent_of(int64_t window) const {
+    if (data_.examples() > 0) return examples_[window];
+    return {window * seq_, std::min(seq_, targets_ - window * seq_) + 1};
+  }
+
+  void choose_examples() {
+    int64_t cut = 0;
+    int64_t dropped = 0;
+    int64_t covered = 0;
+    for (const Example& example : data_.state().examples) {
+      if (covered >= targets_) break;
+      if (example.prompt_length > seq_) {
+        ++dropped;
+        continue;
+      }
+      cut += static_cast<int64_t>(example.length > seq_ + 1);
+      examples_.push_back({example.first, std::min<int64_t>(example.length, seq_ + 1)});
+      covered += examples_.back().length - example.prompt_length;
+    }
+    if (examples_.empty())
+      refuse("no answer of the {} examples starts within --seq {}; --seq {} fits them all", dropped, seq_,
+             data_.longest_example());
+    const auto report = [&](int64_t count, std::string_view fate) {
+      if (count == 0) return;
+      warn("{} example{} of {} {}: longer than --seq {}; --seq {} fits them all", count, count == 1 ? "" : "s",
+           data_.examples(), fate, seq_, data_.longest_example());
+    };
+    report(cut, "cut");
+    report(dropped, "dropped");
+  }
+
+  Dataset data_;
+  int64_t seq_;
+  int64_t vocab_;
+  int64_t targets_;
+  std::vector<Extent> examples_;
+};
+
+TrainLoader::TrainLoader(const Dataset& data, const LoaderOptions& options) : options_(options) {
+  const int64_t seq = std::max<int64_t>(options.seq, 1);
+  if (data.examples() == 0 && data.tokens() <= seq)
+    refuse("the training data has {} tokens, but --seq {} needs {}; give more data or a smaller --seq", data.tokens(),
+           seq, seq + 1);
+  const int64_t targets = data.examples() > 0 ? data.tokens() : (data.tokens() - 1) / seq * seq;
+  windows_ = std::make_shared<const Windows>(data, options.seq, options.vocab, targets);
+}
+
+int64_t TrainLoader::sequences_per_epoch() const { return windows_->count(); }
+
+int64_t TrainLoader::window_of(int64_t sequence) const {
+  const int64_t count = windows_->count();
+  return options_.shuffle ? permuted(sequence % count, count, options_.seed, sequence / count) : sequence % count;
+}
+
+int64_t TrainLoader::fill(int64_t first, std::span<Token> inputs, std::span<Token> targets) const {
+  int64_t counted = 0;
+  for (int64_t row = 0; row < std::ssize(inputs) / options_.seq; ++row)
+    counted += windows_->fill(window_of(first + row), row, inputs, targets);
+  return counted;
+}
+
+int64_t TrainLoader::counted(int64_t first, int64_t count) const {
+  if (windows_->data().examples() == 0) return count * options_.seq;
+  std::vector<Token> inputs(options_.seq);
+  std::vector<Token> targets(options_.seq);
+  int64_t counted = 0;
+  for (int64_t i = 0; i < count; ++i) counted += fill(first + i, inputs, targets);
+  return counted;
+}
+
+void TrainLoader::prefetch(int64_t first, int64_t count) const {
+  for (int64_t i = 0; i < count; ++i) windows_->prefetch(window_of(first + i));
+}
+
+EvalLoader::EvalLoader(const Dataset& data, int64_t seq, int64_t vocab, int64_t max_tokens) {
+  const int64_t all = std::max<int64_t>(data.tokens() - 1, 0);
+  windows_ = std::make_shared<const Windows>(data, seq, vocab, max_tokens > 0 ? std::min(max_tokens, all) : all);
+}
+
+int64_t EvalLoader::sequences() const { return windows_->count(); }
+
+Counted EvalLoader::fill(int64_t first, std::span<Token> inputs, std::span<Token> targets) const {
+  const int64_t rows = std::ssize(inputs) / windows_->seq();
+  Counted counted;
+  for (int64_t row = 0; row < rows; ++row) counted.tokens += windows_->fill(first + row, row, inputs, targets);
+  const Tokenizer& tokenizer = windows_->data().state().tokenizer;
+  for (const Token target : targets.first(rows * windows_->seq())) counted.bytes += tokenizer.text_length(target);
+  return counted;
+}
+
+}  // namespace lmsmith

@@ -1,0 +1,18 @@
+// Which tokenizer made a shard.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "data/files.h"
+#include "tokenizer/tokenizer.h"
+
+namespace lmsmith {
+
+// As `implied_tokenizer`.
+std::optional<Tokenizer> tokenizer_of_shards(std::span<const DataFile> files);
+
+// Refuses shards beside which another tokenizer is stored.
+void check_stored_tokenizers(std::span<const DataFile> files, const Tokenizer& tokenizer);
+
+}  // namespace lmsmith

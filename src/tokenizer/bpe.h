@@ -1,0 +1,58 @@
+// Byte-pair encoding of one piece: merge the pair of lowest rank, the leftmost of equals, until none is left.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "tokenizer/tokenizer.h"
+
+namespace lmsmith {
+
+constexpr Token kNoToken = -1;
+
+struct Merge {
+  Token left;
+  Token right;
+  Token result;
+};
+
+class Bpe {
+ public:
+  Bpe() : Bpe(0) {}
+  explicit Bpe(int64_t max_merges);
+
+  std::array<Token, 256> byte_ids{};  // kNoToken for a byte that is left out
+
+  void add(Merge merge);  // in order of rank
+  const std::vector<Merge>& merges() const { return merges_; }
+
+  // Appends to `out`. Time is linear in the length of the piece.
+  void encode(std::string_view piece, std::vector<Token>& out) const;
+
+ private:
+  static constexpr int32_t kNoRank = INT32_MAX;
+
+  struct Slot {
+    uint64_t pair = 0;
+    int32_t rank = kNoRank;
+  };
+  struct Symbol {
+    Token id;
+    int32_t previous;
+    int32_t next;
+  };
+
+  size_t slot_of(Token left, Token right) const;
+  int32_t rank_of(Token left, Token right) const { return slots_[slot_of(left, right)].rank; }
+
+  void encode_short(std::string_view piece, std::vector<Token>& out) const;
+  bool encode_in_windows(std::string_view piece, size_t window, std::vector<Token>& out) const;
+  std::vector<Symbol> merge_with_heap(std::string_view text) const;
+
+  std::vector<Merge> merges_;
+  std::vector<Slot> slots_;  // open addressing, at most half full
+};
+
+}  // namespace lmsmith

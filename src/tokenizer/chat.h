@@ -1,0 +1,34 @@
+// Conversations and completions as tokens, with the answers marked for training.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "tokenizer/encoder.h"
+#include "tokenizer/tokenizer.h"
+
+namespace lmsmith {
+
+struct TrainingExample {
+  std::vector<Token> ids;
+  std::vector<bool> counted;  // whether the loss counts each id: the answers and their end markers
+
+  void mark_new_ids(bool count) { counted.resize(ids.size(), count); }
+};
+
+// Itself if it has a stop id; otherwise a copy that stops at the byte 03, ASCII's "end of text".
+Tokenizer with_end_marker(const Tokenizer& tokenizer);
+
+// The token that closes a turn in the tokenizer's template, if that is ChatML or Llama 3's.
+std::optional<Token> end_of_turn(const TokenizerState& state);
+
+// For a tokenizer from `with_end_marker`. The prompt has the ids that `encode_prompt` gives it.
+TrainingExample encode_completion(const Tokenizer& tokenizer, Encoder& encoder, std::string_view prompt,
+                                  std::string_view completion, Special special);
+// For a tokenizer from `for_chat`.
+TrainingExample encode_conversation(const Tokenizer& tokenizer, Encoder& encoder, std::span<const ChatMessage> messages,
+                                    Special special);
+
+}  // namespace lmsmith

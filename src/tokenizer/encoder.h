@@ -1,0 +1,45 @@
+// Encoding much text: it remembers common words, and finds where a stream may be cut for other threads.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "tokenizer/tokenizer.h"
+
+namespace lmsmith {
+
+// For one thread.
+class Encoder {
+ public:
+  // `expected_bytes` of text in all decide how much it remembers, up to 4 MiB. A tokenizer that cannot encode is
+  // refused.
+  explicit Encoder(Tokenizer tokenizer, size_t expected_bytes = SIZE_MAX);
+
+  void encode(std::string_view text, Special special, std::vector<Token>& out);  // appends
+
+  // Bytes met so far for which the vocabulary has no token.
+  int64_t lacking_bytes() const { return lacking_bytes_; }
+
+ private:
+  struct alignas(32) Word {
+    std::array<uint64_t, 2> key{};  // up to 15 bytes, and their count
+    std::array<Token, 4> ids{};     // kNoToken after the last
+  };
+
+  void encode_piece(std::string_view piece, const char* readable_end, std::vector<Token>& out);
+
+  Tokenizer tokenizer_;
+  std::vector<Word> words_;  // a newcomer takes the place of whatever shares its hash
+  int64_t lacking_bytes_ = 0;
+};
+
+// The last position from `from` on at which `text` can be cut with no effect on the ids, whatever comes after it; 0 if
+// there is none.
+size_t last_safe_cut(const Tokenizer& tokenizer, std::string_view text, size_t from = 0);
+
+// Tells the user of `count` lacking bytes, if there were any.
+void warn_of_lacking_bytes(const Tokenizer& tokenizer, int64_t count);
+
+}  // namespace lmsmith

@@ -1,0 +1,86 @@
+#include "tokenizer/state.h"
+
+#include <algorithm>
+#include <array>
+
+#include "tokenizer/hash.h"
+#include "tokenizer/utf8.h"
+
+namespace lmsmith {
+namespace {
+
+// Printable Latin-1 bytes keep their code point; the other 68 take those from U+0100 on.
+struct Alphabet {
+  std::array<int32_t, 256> code_of{};
+  std::array<int32_t, 256 + 68> byte_of{};
+};
+
+constexpr Alphabet kAlphabet = [] {
+  Alphabet alphabet;
+  alphabet.byte_of.fill(-1);
+  for (int32_t byte = 0, spare = 256; byte < 256; ++byte) {
+    const bool printable = (byte > 32 && byte < 127) || (byte > 160 && byte != 173);
+    alphabet.code_of[byte] = printable ? byte : spare++;
+    alphabet.byte_of[alphabet.code_of[byte]] = byte;
+  }
+  return alphabet;
+}();
+
+}  // namespace
+
+std::string spell(std::string_view bytes) {
+  std::string spelling;
+  for (const uint8_t byte : bytes) append_utf8(spelling, kAlphabet.code_of[byte]);
+  return spelling;
+}
+
+std::optional<std::string> unspell(std::string_view spelling) {
+  std::string bytes;
+  while (!spelling.empty()) {
+    const Utf8Char c = first_char(spelling);
+    if (c.code < 0 || c.code >= std::ssize(kAlphabet.byte_of) || kAlphabet.byte_of[c.code] < 0) return std::nullopt;
+    bytes += static_cast<char>(kAlphabet.byte_of[c.code]);
+    spelling.remove_prefix(c.length);
+  }
+  return bytes;
+}
+
+Vocabulary::Match Vocabulary::find_added(std::string_view text, Special special) const {
+  const auto active = [&](Token id) { return special == Special::allowed || types[id] != TokenType::control; };
+  if (std::ranges::none_of(added, active)) return {text.size(), kNoToken};
+  for (size_t at = 0; at < text.size(); ++at) {
+    if (!added_starts[static_cast<uint8_t>(text[at])]) continue;
+    for (const Token id : added) {
+      if (active(id) && text.substr(at).starts_with(pieces[id])) return {at, id};
+    }
+  }
+  return {text.size(), kNoToken};
+}
+
+std::optional<Token> Vocabulary::added_id(std::string_view text) const {
+  const auto found = std::ranges::find_if(added, [&](Token id) { return pieces[id] == text; });
+  return found == added.end() ? std::nullopt : std::optional(*found);
+}
+
+TokenizerState TokenizerState::of(std::string name, Vocabulary vocabulary) {
+  TokenizerState state{.name = std::move(name), .size = std::ssize(vocabulary.pieces)};
+  state.is_bytes = state.size == 256 && vocabulary.added.empty();
+  for (int64_t id = 0; id < state.size; ++id) {
+    state.fingerprint = hash_bytes(vocabulary.pieces[id], state.fingerprint);
+    state.is_bytes = state.is_bytes && vocabulary.pieces[id] == std::string(1, static_cast<char>(id));
+  }
+  state.vocabulary = std::make_shared<const Vocabulary>(std::move(vocabulary));
+  return state;
+}
+
+void TokenizerState::set_end_of_text(std::optional<Token> id) {
+  end_of_text = id;
+  if (id && std::ranges::count(stop_ids, *id) == 0) stop_ids.push_back(*id);
+}
+
+void TokenizerState::stop_first_at(Token id) {
+  std::erase(stop_ids, id);
+  stop_ids.insert(stop_ids.begin(), id);
+}
+
+}  // namespace lmsmith

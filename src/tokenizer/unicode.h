@@ -1,0 +1,16 @@
+// The classes of characters that pre-tokenizers tell apart.
+#pragma once
+
+#include <cstdint>
+
+namespace lmsmith {
+
+enum class CharClass : uint8_t { other, letter, number, space };
+
+// \p{L}, \p{N} and \s as Hugging Face's regular expressions have them: Unicode 16. A negative code is `other`.
+CharClass class_of(int32_t code);
+
+// What Hugging Face's `Digits` splits at: the numbers of Unicode 17.
+bool is_numeric(int32_t code);
+
+}  // namespace lmsmith

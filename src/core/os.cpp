@@ -91,6 +91,9 @@ int64_t available_memory() {
   return std::max<int64_t>(bytes, 0);
 }
 
+int64_t process_id() { return getpid(); }
+int64_t user_id() { return getuid(); }
+
 int64_t peak_resident_bytes() { return number(field("/proc/self/status", "VmHWM")) * kKiB; }
 
 std::string processor_name() {

@@ -18,6 +18,8 @@ int terminal_columns();
 int usable_cores();
 int64_t available_memory();
 
+int64_t process_id();
+int64_t user_id();
 int64_t peak_resident_bytes();
 std::string processor_name();
 

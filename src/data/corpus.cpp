@@ -80,8 +80,9 @@ std::optional<Tokenizer> implied_tokenizer(const DataOptions& options) {
 
 Corpus open_corpus(const DataOptions& options, const Tokenizer& tokenizer) {
   check_val_fraction(options.val_fraction);
-  const std::optional<Split> split = options.split.empty() ? std::nullopt : std::optional(Split(options.split));
-  if (split && !options.val.empty()) refuse("--split and --val both choose the validation data; give one of them");
+  const bool in_three = !options.split.empty();
+  const Split split(in_three ? options.split : "100/0");
+  if (in_three && !options.val.empty()) refuse("--split and --val both choose the validation data; give one of them");
   const Files files = list_data(options.data, options.raw);
   const Files training = select(files, false);
   if (training.empty())
@@ -93,9 +94,9 @@ Corpus open_corpus(const DataOptions& options, const Tokenizer& tokenizer) {
   Opener opener(options, tokenizer);
   const Dataset all = opener.open(training);
   const int64_t count = units_of(all);
-  if (split) {
-    const int64_t train_end = split->train_end(count);
-    const int64_t test_start = split->validation_end(count);
+  if (in_three) {
+    const int64_t train_end = split.train_end(count);
+    const int64_t test_start = split.validation_end(count);
     return {slice(all, 0, train_end), slice(all, train_end, test_start), slice(all, test_start, count),
             opener.tokenizer()};
   }

@@ -15,7 +15,7 @@ class RandomAccessFile {
   // `read` takes pipes too, and "-" for standard input. `update` creates the file if it is missing.
   enum class Mode : uint8_t { read, update };
 
-  RandomAccessFile(fs::path path, Mode mode);
+  explicit RandomAccessFile(fs::path path, Mode mode = Mode::read);
   RandomAccessFile(const RandomAccessFile&) = delete;
   RandomAccessFile& operator=(const RandomAccessFile&) = delete;
   ~RandomAccessFile();

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 
 #include "core/fail.h"
+#include "tokenizer/llmc_bin.h"
 
 namespace lmsmith {
 namespace {
@@ -38,12 +38,13 @@ struct LlmcMagic {
 };
 
 constexpr std::array kLlmcMagics{
-    LlmcMagic{20240326, FileKind::llmc_model, "an llm.c model", kGiveModel},
-    LlmcMagic{20240527, FileKind::llmc_state, "an llm.c optimizer state", "use the model_*.bin beside it"},
-    LlmcMagic{20240520, FileKind::other, "a token shard", "give shards as data"},
-    LlmcMagic{20240801, FileKind::other, "a token shard", "give shards as data"},
-    LlmcMagic{20240522, FileKind::other, "an llm.c multiple-choice file", "give it to --hellaswag"},
-    LlmcMagic{20240328, FileKind::other, "an llm.c tokenizer", "give it to --tokenizer"},
+    LlmcMagic{BinHeader::kModel, FileKind::llmc_model, "an llm.c model", kGiveModel},
+    LlmcMagic{BinHeader::kOptimizerState, FileKind::llmc_state, "an llm.c optimizer state",
+              "use the model_*.bin beside it"},
+    LlmcMagic{BinHeader::kGpt2Shard, FileKind::other, "a token shard", "give shards as data"},
+    LlmcMagic{BinHeader::kWideShard, FileKind::other, "a token shard", "give shards as data"},
+    LlmcMagic{BinHeader::kMultipleChoice, FileKind::other, "an llm.c multiple-choice file", "give it to --hellaswag"},
+    LlmcMagic{BinHeader::kTokenizer, FileKind::other, "an llm.c tokenizer", "give it to --tokenizer"},
     LlmcMagic{20240327, FileKind::other, "an llm.c debug state", kGiveModel},
     LlmcMagic{20240803, FileKind::other, "llm.c's copy of Llama 3", "use the Hugging Face model"},
 };
@@ -61,8 +62,7 @@ Identity identify(const fs::path& file) {
   for (const Signature& known : kSignatures) {
     if (text.starts_with(known.start)) return {known.kind, known.description, known.remedy};
   }
-  int32_t magic = 0;
-  std::memcpy(&magic, bytes.data(), std::min(bytes.size(), sizeof magic));
+  const int32_t magic = BinHeader::peek(bytes).magic;
   for (const LlmcMagic& known : kLlmcMagics) {
     if (magic == known.magic) return {known.kind, known.description, known.remedy};
   }

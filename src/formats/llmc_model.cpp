@@ -10,11 +10,10 @@
 namespace lmsmith {
 namespace {
 
-constexpr int32_t kMagic = 20240326;
 constexpr int32_t kFp32Version = 3;
 constexpr int32_t kBf16Version = 5;
 
-enum Slot : uint8_t { kVersion = 1, kContext, kVocab, kLayers, kHeads, kWidth, kPaddedVocab };
+enum Slot : uint8_t { kContext, kVocab, kLayers, kHeads, kWidth, kPaddedVocab };
 
 constexpr std::array kBlockLayers{"attn_norm", "attn_qkv", "attn_output", "ffn_norm", "ffn_up", "ffn_down"};
 
@@ -24,13 +23,13 @@ fs::path beside(const fs::path& model, std::string_view ending) {
 
 }  // namespace
 
-LlmcHeader read_llmc_header(const RandomAccessFile& file) {
-  if (file.size() < kLlmcHeaderBytes) {
+BinHeader read_llmc_header(const RandomAccessFile& file) {
+  if (file.size() < BinHeader::kBytes) {
     refuse("{} has {} bytes, but its header ends at offset {}: it is truncated; download or copy it again",
-           file.path().string(), file.size(), kLlmcHeaderBytes);
+           file.path().string(), file.size(), BinHeader::kBytes);
   }
-  LlmcHeader header{};
-  file.read_at(0, header.data(), kLlmcHeaderBytes);
+  BinHeader header;
+  file.read_at(0, &header, BinHeader::kBytes);
   return header;
 }
 
@@ -64,22 +63,22 @@ void LlmcLayout::for_each(const WeightSource& source, const std::function<void(s
 
 LlmcModelHeader read_llmc_model_header(const fs::path& file) {
   if (identify(file).kind != FileKind::llmc_model) {
-    refuse_as_not(file, fmt::format("an llm.c model (magic number {})", kMagic));
+    refuse_as_not(file, fmt::format("an llm.c model (magic number {})", BinHeader::kModel));
   }
-  const RandomAccessFile opened(file, RandomAccessFile::Mode::read);
-  const LlmcHeader slot = read_llmc_header(opened);
-  if (slot[kVersion] != kFp32Version && slot[kVersion] != kBf16Version) {
+  const RandomAccessFile opened(file);
+  const auto [magic, version, slot] = read_llmc_header(opened);
+  if (version != kFp32Version && version != kBf16Version) {
     refuse("{} has version {} at offset 4, not {} (fp32) or {} (bf16); write it again with a recent llm.c",
-           file.string(), slot[kVersion], kFp32Version, kBf16Version);
+           file.string(), version, kFp32Version, kBf16Version);
   }
   if (slot[kHeads] < 1 || slot[kPaddedVocab] < slot[kVocab]) {
     refuse("{} has {} heads, and {} ids padded to {}, in its header; download or copy it again", file.string(),
            slot[kHeads], slot[kVocab], slot[kPaddedVocab]);
   }
   const ModelConfig shape{"gpt2", slot[kLayers], slot[kWidth], slot[kVocab], slot[kContext], slot[kHeads]};
-  LlmcModelHeader header{completed_from(shape, file.string()),
-                         slot[kVersion] == kFp32Version ? DType::f32 : DType::bf16, slot[kPaddedVocab]};
-  const int64_t end = kLlmcHeaderBytes + LlmcLayout(header.config, header.padded_vocab).size * size_of(header.dtype);
+  LlmcModelHeader header{completed_from(shape, file.string()), version == kFp32Version ? DType::f32 : DType::bf16,
+                         slot[kPaddedVocab]};
+  const int64_t end = BinHeader::kBytes + LlmcLayout(header.config, header.padded_vocab).size * size_of(header.dtype);
   if (end != opened.size()) {
     refuse("{} has {} bytes, but the model in its header ends at offset {}: it is {}; download or copy it again",
            file.string(), opened.size(), end, end > opened.size() ? "truncated" : "damaged");
@@ -90,12 +89,12 @@ LlmcModelHeader read_llmc_model_header(const fs::path& file) {
 Model load_llmc(const fs::path& file) {
   const LlmcModelHeader header = read_llmc_model_header(file);
   const fs::path tokenizer = beside(file, "_tokenizer.json");
-  const auto weights = [opened = std::make_shared<RandomAccessFile>(file, RandomAccessFile::Mode::read),
-                        dtype = header.dtype, places = LlmcLayout(header.config, header.padded_vocab).places](
-                           const Parameter& parameter, float* values) {
+  const auto weights = [opened = std::make_shared<RandomAccessFile>(file), dtype = header.dtype,
+                        places = LlmcLayout(header.config, header.padded_vocab).places](const Parameter& parameter,
+                                                                                        float* values) {
     const LlmcLayout::Place& place = places.at(parameter.name);
     if (parameter.size() > place.size) fail("{} is larger than it is in {}", parameter.name, opened->path().string());
-    read_floats(*opened, kLlmcHeaderBytes + place.offset * size_of(dtype), dtype, values, parameter.size());
+    read_floats(*opened, BinHeader::kBytes + place.offset * size_of(dtype), dtype, values, parameter.size());
   };
   return {header.config,
           fs::exists(tokenizer) ? Tokenizer::load(tokenizer.string()) : assumed_tokenizer(header.config.vocab), weights,
@@ -109,13 +108,13 @@ bool llmc_expresses(const ModelConfig& c) {
 void save_llmc(const Model& model, const fs::path& file, DType dtype) {
   const ModelConfig& c = model.config;
   const LlmcLayout layout(c);
-  LlmcHeader slot{kMagic, dtype == DType::f32 ? kFp32Version : kBf16Version};
+  BinHeader header{BinHeader::kModel, dtype == DType::f32 ? kFp32Version : kBf16Version};
   int index = kContext;
   for (const int64_t value : {c.context, c.vocab, c.layers, c.heads, c.width, layout.padded_vocab}) {
-    slot[index++] = static_cast<int32_t>(value);
+    header.values[index++] = static_cast<int32_t>(value);
   }
   AtomicFile out(file);
-  out.write(slot.data(), kLlmcHeaderBytes);
+  out.write(header.bytes());
   layout.for_each(model.weights,
                   [&](std::span<const float> values) { write_floats(out, values.data(), std::ssize(values), dtype); });
   out.commit();

@@ -1,23 +1,20 @@
 // llm.c's model file: a header of 256 slots, then GPT-2's tensors, each with all its layers together.
 #pragma once
 
-#include <array>
 #include <map>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "formats/model_file.h"
+#include "tokenizer/llmc_bin.h"
 
 namespace lmsmith {
 
 class RandomAccessFile;
 
-using LlmcHeader = std::array<int32_t, 256>;
-constexpr int64_t kLlmcHeaderBytes = sizeof(LlmcHeader);
-
 // A file too short to hold one is an InputError.
-LlmcHeader read_llmc_header(const RandomAccessFile& file);
+BinHeader read_llmc_header(const RandomAccessFile& file);
 
 // The order of the parameters, in the model file and in the optimizer's.
 struct LlmcLayout {

@@ -13,28 +13,28 @@
 namespace lmsmith {
 namespace {
 
-constexpr int32_t kMagic = 20240527;
 constexpr int32_t kOnlyVersion = 1;
 constexpr int64_t kFloat = sizeof(float);
 // llm.c seeds its stochastic rounding from the file. lmsmith rounds to nearest, and stores the seed of a new run.
 constexpr int32_t kRoundingSeed = 13371337;
 
+// Places in BinHeader::values, which are llm.c's slots less 2.
 enum Slot : uint8_t {
-  kVersion = 1,
-  kRanks = 2,
-  kRank = 3,
-  kHasMaster = 4,
-  kShuffles = 5,
-  kStep = 10,
-  kRounding = 20,  // this and the rest are 64 bits wide
-  kRoundingBeforeUpdate = 22,
-  kShard = 30,
-  kBlocksTaken = 32,
+  kRanks = 0,
+  kRank = 1,
+  kHasMaster = 2,
+  kShuffles = 3,
+  kStep = 8,
+  kRounding = 18,  // this and the rest are 64 bits wide
+  kRoundingBeforeUpdate = 20,
+  kShard = 28,
+  kBlocksTaken = 30,
 };
+using Slots = decltype(BinHeader::values);
 
 static_assert(sizeof(Twister) == 2520);
 
-int64_t wide_slot(const LlmcHeader& header, Slot slot) {
+int64_t wide_slot(const Slots& header, Slot slot) {
   int64_t value = 0;
   std::memcpy(&value, &header[slot], sizeof value);
   return value;
@@ -62,9 +62,9 @@ std::optional<std::vector<int32_t>> read_permutation(const RandomAccessFile& fil
 }
 
 // Nothing unless a whole and possible state ends the file, after arrays of `elements` floats each.
-std::optional<LlmcLoaderState> read_loader(const RandomAccessFile& file, const LlmcHeader& slot, int64_t elements) {
+std::optional<LlmcLoaderState> read_loader(const RandomAccessFile& file, const Slots& slot, int64_t elements) {
   LlmcLoaderState state{slot[kShuffles] == 1, wide_slot(slot, kShard), wide_slot(slot, kBlocksTaken)};
-  int64_t offset = kLlmcHeaderBytes + (slot[kHasMaster] == 1 ? 3 : 2) * elements * kFloat;
+  int64_t offset = BinHeader::kBytes + (slot[kHasMaster] == 1 ? 3 : 2) * elements * kFloat;
   if (state.shard < 0 || state.blocks_taken < 0) return {};
   if (!state.shuffles) return offset == file.size() ? std::optional(state) : std::nullopt;
 
@@ -80,14 +80,14 @@ std::optional<LlmcLoaderState> read_loader(const RandomAccessFile& file, const L
   return twister.left >= 1 && in_step && twister.matrix == Twister().matrix ? std::optional(state) : std::nullopt;
 }
 
-LlmcHeader read_header(const RandomAccessFile& file, int64_t step, int64_t rank) {
+Slots read_header(const RandomAccessFile& file, int64_t step, int64_t rank) {
   if (identify(file.path()).kind != FileKind::llmc_state) refuse_as_not(file.path(), "an llm.c optimizer state");
-  const LlmcHeader slot = read_llmc_header(file);
-  if (slot[kVersion] != kOnlyVersion || slot[kStep] != step || slot[kRank] != rank || slot[kRanks] <= rank) {
+  const auto [magic, version, slot] = read_llmc_header(file);
+  if (version != kOnlyVersion || slot[kStep] != step || slot[kRank] != rank || slot[kRanks] <= rank) {
     refuse(
         "{} has version {}, step {} and rank {} of {} in its header, not version {}, step {} and rank {}; restore "
         "it from a copy",
-        file.path().string(), slot[kVersion], slot[kStep], slot[kRank], slot[kRanks], kOnlyVersion, step, rank);
+        file.path().string(), version, slot[kStep], slot[kRank], slot[kRanks], kOnlyVersion, step, rank);
   }
   return slot;
 }
@@ -101,7 +101,7 @@ WeightSource array_in(const Files& files, int64_t array, const LlmcLayout& layou
     const LlmcLayout::Place& place = places.at(parameter.name);
     const int64_t slices = std::ssize(files);
     const int64_t slice = place.size / slices;
-    const int64_t offset = kLlmcHeaderBytes + (first + place.offset) / slices * kFloat;
+    const int64_t offset = BinHeader::kBytes + (first + place.offset) / slices * kFloat;
     for (int64_t done = 0; done < parameter.size(); done += slice) {
       read_floats(*files.at(done / slice), offset, DType::f32, values + done, std::min(slice, parameter.size() - done));
     }
@@ -113,14 +113,14 @@ WeightSource array_in(const Files& files, int64_t array, const LlmcLayout& layou
 
 void write_header(AtomicFile& file, const LlmcState& state, int32_t rank) {
   const LlmcLoaderState& loader = state.loaders[rank];
-  LlmcHeader slot{kMagic, kOnlyVersion, static_cast<int32_t>(state.loaders.size()), rank};
+  Slots slot{static_cast<int32_t>(state.loaders.size()), rank};
   slot[kHasMaster] = state.master ? 1 : 0;
   slot[kShuffles] = loader.shuffles ? 1 : 0;
   slot[kStep] = static_cast<int32_t>(state.step);
   slot[kRounding] = slot[kRoundingBeforeUpdate] = kRoundingSeed + rank;
   std::memcpy(&slot[kShard], &loader.shard, sizeof loader.shard);
   std::memcpy(&slot[kBlocksTaken], &loader.blocks_taken, sizeof loader.blocks_taken);
-  file.write(slot.data(), kLlmcHeaderBytes);
+  file.write(BinHeader{BinHeader::kOptimizerState, kOnlyVersion, slot}.bytes());
 }
 
 void write_loader(AtomicFile& file, const LlmcLoaderState& loader) {
@@ -161,19 +161,17 @@ fs::path llmc_state_path(const fs::path& folder, int64_t step, int64_t rank) {
 }
 
 LlmcState read_llmc_state(const fs::path& folder, int64_t step, const LlmcLayout& layout) {
-  Files files{std::make_shared<RandomAccessFile>(llmc_state_path(folder, step, 0), RandomAccessFile::Mode::read)};
-  const LlmcHeader first = read_header(*files[0], step, 0);
+  Files files{std::make_shared<RandomAccessFile>(llmc_state_path(folder, step, 0))};
+  const Slots first = read_header(*files[0], step, 0);
   const int64_t ranks = first[kRanks];
   // The header does not say whether ZeRO-1 was on, but only one answer fits the file's length.
   const bool sliced = divides_among(layout, ranks) && !read_loader(*files[0], first, layout.size);
 
   LlmcState state{step};
   for (int64_t rank = 0; rank < ranks; ++rank) {
-    if (rank > 0)
-      files.push_back(
-          std::make_shared<RandomAccessFile>(llmc_state_path(folder, step, rank), RandomAccessFile::Mode::read));
+    if (rank > 0) files.push_back(std::make_shared<RandomAccessFile>(llmc_state_path(folder, step, rank)));
     const RandomAccessFile& file = *files.back();
-    const LlmcHeader slot = read_header(file, step, rank);
+    const Slots slot = read_header(file, step, rank);
     std::optional<LlmcLoaderState> loader = read_loader(file, slot, sliced ? layout.size / ranks : layout.size);
     if (!loader || slot[kRanks] != ranks || slot[kHasMaster] != first[kHasMaster]) {
       refuse(

@@ -34,7 +34,7 @@ std::optional<std::string> damage_in_files(const fs::path& folder, const Fields&
     const Fields expected = files.object(name);
     std::error_code ignored;
     if (fs::path(name).has_parent_path() || !fs::is_regular_file(folder / name, ignored)) return name + " is missing";
-    const RandomAccessFile file(folder / name, RandomAccessFile::Mode::read);
+    const RandomAccessFile file(folder / name);
     const int64_t bytes = expected.integer("bytes");
     if (file.size() != bytes) return fmt::format("{} has {} bytes, not {}", name, file.size(), bytes);
     if (checksum_of(file) != expected.text("checksum")) return name + " does not match its checksum";
@@ -49,7 +49,7 @@ void write_manifest(const fs::path& folder) {
   for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
     const std::string name = entry.path().filename();
     if (!entry.is_regular_file() || name == kManifestName || name.starts_with('.')) continue;
-    const RandomAccessFile file(entry.path(), RandomAccessFile::Mode::read);
+    const RandomAccessFile file(entry.path());
     files[name] = {{"bytes", file.size()}, {"checksum", checksum_of(file)}};
   }
   write_file(folder / kManifestName, dump_json({{"version", kCheckpointVersion}, {"files", files}}, 2));

@@ -60,7 +60,7 @@ int64_t TensorInfo::size() const { return std::accumulate(shape.begin(), shape.e
 
 SafetensorsReader::SafetensorsReader(const fs::path& path) : path_(path) {
   if (identify(path).kind != FileKind::safetensors) refuse_as_not(path, "a safetensors file");
-  file_ = std::make_shared<RandomAccessFile>(path, RandomAccessFile::Mode::read);
+  file_ = std::make_shared<RandomAccessFile>(path);
   const auto refuse_length = [&](std::string_view what, int64_t end) {
     refuse("{} has {} bytes, but {} ends at offset {}: it is {}; download or copy it again", path.string(),
            file_->size(), what, end, end > file_->size() ? "truncated" : "damaged");

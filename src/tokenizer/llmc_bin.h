@@ -18,6 +18,7 @@ struct BinHeader {
   static constexpr int32_t kMultipleChoice = 20240522;
   static constexpr int32_t kTokenizer = 20240328;
   static constexpr int32_t kModel = 20240326;
+  static constexpr int32_t kOptimizerState = 20240527;
 
   int32_t magic = 0;
   int32_t version = 0;

@@ -112,8 +112,13 @@ void attend_in_groups(const Attention& op, int64_t index, Carver scratch) {
   }
 }
 
+HWY_INLINE void prefetch(Array start, int64_t size) {
+  for (int64_t i = 0; i < size * start.element_bytes(); i += kCacheLine) __builtin_prefetch(start.bytes() + i, 0, 2);
+}
+
 // Reads the cache where it lies, since nothing would reuse a copy.
 void attend_one_by_one(const Attention& op, int64_t index, Carver scratch) {
+  constexpr int64_t kKeysAhead = 8;
   const HeadView head = head_view(op, index);
   const int64_t size = op.heads.size;
   float* out = scratch.take(padded_size(op.heads));
@@ -122,6 +127,8 @@ void attend_one_by_one(const Attention& op, int64_t index, Carver scratch) {
     const int64_t seen = start_of(op.start) + t + 1;
     float top = -INFINITY;
     for (int64_t s = 0; s < seen; ++s) {
+      prefetch(head.keys[std::min(s + kKeysAhead, seen - 1)], size);
+      prefetch(head.values[s], size);
       scores[s] = score_scale(op.heads) * dot(head.queries[t], head.keys[s], size);
       top = std::max(top, scores[s]);
     }

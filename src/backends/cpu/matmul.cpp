@@ -217,9 +217,9 @@ void multiply_blocks(const Matmul& op, Context& context) {
 }
 
 // sums[j] = x . weights[j], for up to kStreams rows of weights.
-constexpr int64_t kStreams = 4;
+constexpr int64_t kStreams = 8;
 void dot_rows(Array x, Matrix weights, int64_t count, int64_t size, float* sums) {
-  constexpr int64_t kAhead = 2 * kKiB;
+  constexpr int64_t kAhead = kKiB;
   Array rows[kStreams];
   Vec totals[kStreams];
 #pragma GCC unroll 8

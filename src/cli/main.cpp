@@ -8,6 +8,7 @@
 #include "cli/command.h"
 #include "core/fail.h"
 #include "core/log.h"
+#include "core/os_run.h"
 
 namespace lmsmith {
 namespace {
@@ -73,6 +74,7 @@ void print_json(const Json& object) { print_result(dump_json(object) + "\n"); }
 
 int main(int argc, char** argv) {
   using namespace lmsmith;
+  os::ignore_file_size_signal();
   try {
     return dispatch({argv + 1, argv + argc});
   } catch (const Flags::HelpShown&) {

@@ -1,3 +1,5 @@
+#include "core/os_file.h"
+
 #include <fcntl.h>
 #include <glob.h>
 #include <sys/file.h>
@@ -12,27 +14,12 @@
 #include <utility>
 
 #include "core/fail.h"
-#include "core/file.h"
 #include "core/random_access_file.h"
 
 namespace lmsmith {
 namespace {
 
 std::string reason(int code) { return std::generic_category().message(code); }
-
-[[noreturn]] void fail_writing(const fs::path& path, int code) {
-  const bool full = code == ENOSPC || code == EDQUOT || code == EFBIG;
-  fail("cannot write {}: {}; {}", path.string(), reason(code),
-       full ? "free some space, raise the limit or write to another disk" : "choose a place that you may write to");
-}
-
-void write_all(int descriptor, const fs::path& path, int64_t offset, const void* data, int64_t size) {
-  for (int64_t done = 0; done < size;) {
-    const ssize_t written = pwrite(descriptor, static_cast<const char*>(data) + done, size - done, offset + done);
-    if (written < 0 && errno != EINTR) fail_writing(path, errno);
-    done += std::max<ssize_t>(written, 0);
-  }
-}
 
 struct stat status_of(int descriptor) {
   struct stat status {};
@@ -49,6 +36,20 @@ void allow_many_open_files() {
 }
 
 }  // namespace
+
+void fail_writing(const fs::path& path, int code) {
+  const bool full = code == ENOSPC || code == EDQUOT || code == EFBIG;
+  fail("cannot write {}: {}; {}", path.string(), reason(code),
+       full ? "free some space, raise the limit or write to another disk" : "choose a place that you may write to");
+}
+
+void write_all(int descriptor, const fs::path& path, int64_t offset, const void* data, int64_t size) {
+  for (int64_t done = 0; done < size;) {
+    const ssize_t written = pwrite(descriptor, static_cast<const char*>(data) + done, size - done, offset + done);
+    if (written < 0 && errno != EINTR) fail_writing(path, errno);
+    done += std::max<ssize_t>(written, 0);
+  }
+}
 
 MappedFile::MappedFile(fs::path path) : path_(std::move(path)) {
   const int descriptor = ::open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);  // a pipe must not block the open

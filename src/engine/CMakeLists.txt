@@ -1,6 +1,3 @@
-if(NOT TARGET lmsmith_data OR NOT TARGET lmsmith_formats)
-  return()
-endif()
 find_package(tomlplusplus 3.1 REQUIRED)
 
 lmsmith_room(engine USES core ops models optim tokenizer data formats backends)

@@ -27,11 +27,11 @@ DataOptions data_options_of(const TrainOptions& o) {
 }
 
 // Only text needs a tokenizer's files, so nothing is fetched for shards, or where there is no data.
-Tokenizer choose_tokenizer(TrainOptions& o, const std::optional<Model>& start) {
+Tokenizer choose_tokenizer(TrainOptions& o, const std::optional<Model>& start, bool resuming) {
   const std::optional<Tokenizer> implied = o.data.empty() ? std::nullopt : implied_tokenizer(data_options_of(o));
   const bool text = !o.data.empty() && !implied;
   const auto usable = [&](const Tokenizer& t) { return text ? t.with_files() : t.with_cached_files(); };
-  if (!o.tokenizer && start) return usable(start->tokenizer);
+  if (start && (resuming || !o.tokenizer)) return usable(start->tokenizer);
   if (!o.tokenizer && implied) return usable(*implied);
   if (!o.tokenizer) o.tokenizer = o.model && o.model->starts_with("gpt2-") ? "gpt2" : "bytes";
   const Tokenizer named = usable(o.tokenizer == "gpt2" ? Tokenizer::gpt2_ids() : Tokenizer::load(*o.tokenizer));
@@ -100,11 +100,12 @@ Recipe make_recipe(TrainOptions options, std::optional<Model> resumed, bool gpu,
   Recipe recipe{.settings = std::move(options)};
   TrainOptions& o = recipe.settings;
   check_names(o);
+  const bool resuming = resumed.has_value();
   std::optional<Model> start = std::move(resumed);
   if (!start && o.init) start = load_model(*o.init);
   if (start) check_against(o, *start);
 
-  Tokenizer tokenizer = choose_tokenizer(o, start);
+  Tokenizer tokenizer = choose_tokenizer(o, start, resuming);
   if (!o.data.empty()) {
     const Corpus corpus = open_corpus(data_options_of(o), tokenizer);
     std::tie(recipe.train, recipe.validation, tokenizer) = std::tie(corpus.train, corpus.validation, corpus.tokenizer);

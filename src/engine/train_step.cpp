@@ -56,6 +56,7 @@ StepOutcome TrainStep::run_with(const StepRequest& request, const std::function<
     launch(first == 0 ? layout_.routines.first_pass : layout_.routines.later_pass);
   }
   launch(layout_.routines.clip);
+  if (request.meanwhile) request.meanwhile();
 
   StepResult result;
   executable_.download(layout_.result, &result);

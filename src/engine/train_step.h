@@ -20,6 +20,8 @@ struct StepRequest {
   int64_t counted_tokens = 0;  // of the whole step: the targets that are not kNotCounted
   // Fills as many of the step's sequences as the spans hold, from number `first` of the step on. It is called in order.
   std::function<void(int64_t first, std::span<Token> inputs, std::span<Token> targets)> fill;
+  // Optional. It is called once all the micro-batches are under way, when the host would otherwise only wait.
+  std::function<void()> meanwhile;
   // Optional. It sees a finite step's loss and norm, and returns true to leave the weights alone.
   std::function<bool(const StepOutcome&)> veto;
 };

@@ -35,9 +35,11 @@ struct TrainResult {
   int64_t step = 0;   // the last one done
   int64_t steps = 0;  // of the whole run
   std::optional<double> loss, val_loss, val_bpb, best_val_loss;
+  int64_t skipped = 0;  // steps whose gradient was not finite
   fs::path checkpoint;
 };
 
+// Bad options or data are InputErrors, thrown before anything is written.
 TrainResult train(const TrainOptions& options, const TrainHooks& hooks = {});
 
 }  // namespace lmsmith

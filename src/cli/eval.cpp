@@ -1,0 +1,141 @@
+// lmsmith eval
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "cli/command.h"
+#include "cli/shared_flags.h"
+#include "core/fail.h"
+#include "core/log.h"
+#include "core/portable.h"
+#include "engine/inference.h"
+#include "formats/model_file.h"
+
+namespace lmsmith {
+namespace {
+
+struct Request {
+  std::string model;
+  DataOptions data;
+  std::string part;
+  std::optional<fs::path> choices;
+  std::optional<std::string> tokenizer;
+  std::optional<int64_t> seq, batch;
+  int64_t max_tokens = 0;
+  DeviceOptions device;
+  bool json = false;
+};
+
+Request parse(Flags& flags) {
+  Request r;
+  flags.add("MODEL", r.model, "a run, a checkpoint, a Hugging Face folder or name, or an llm.c .bin").required();
+  flags.add("--data DATA", r.data.data, "text, JSON Lines or token shards to measure the loss on");
+  flags.add("--hellaswag FILE", r.choices, "multiple-choice items, as JSON Lines or llm.c's .bin");
+  flags.add("--split A/B/C", r.data.split, "divide the data as `train` did, such as 90/5/5");
+  flags.add("--part NAME", r.part, "the part of --split to read: train, val or test (default: val)");
+  flags.add("--seq N", r.seq, "tokens a window (default: the model's context)");
+  flags.add("--max-tokens N", r.max_tokens, "read only this many tokens");
+  flags.add("--batch N", r.batch, "sequences a pass, which changes only the speed");
+  flags.add("--micro-batch N", r.batch, "").hidden();
+  flags.add("--tokenizer TOKENIZER", r.tokenizer, "for a model whose files have none");
+  add_text_flags(flags, r.data);
+  add_device_flags(flags, r.device);
+  add_json_flag(flags, r.json);
+  flags.parse();
+  r.data.threads = r.device.threads;
+  if (r.data.data.empty() && !r.choices) refuse("there is nothing to measure; give --data or --hellaswag");
+  if (r.seq.value_or(1) < 1 || r.batch.value_or(1) < 1)
+    refuse("{} must be 1 or more", r.seq.value_or(1) < 1 ? "--seq" : "--batch");
+  if (r.max_tokens < 0) refuse("--max-tokens is {}; use 0 for no limit, or more", r.max_tokens);
+  return r;
+}
+
+// Positions past the longest text would only hold padding.
+int64_t length_for(int64_t longest, int64_t seq) { return std::min(round_up(longest, 16), seq); }
+
+InferenceShape shape_for(const Request& request, int64_t length, int64_t sequences) {
+  return {length, std::min(request.batch.value_or(sequences), sequences), request.batch.has_value()};
+}
+
+OnProgress shown_on(ProgressBar& bar) {
+  return [&bar](double fraction) {
+    bar.update(fraction);
+    return true;
+  };
+}
+
+Score measure_text(const Request& request, const Device& device, const Model& model, const Dataset& data, int64_t seq) {
+  const int64_t length = length_for(data.examples() > 0 ? data.longest_example() : data.tokens(), seq);
+  const EvalLoader loader(data, length, model.config.vocab, request.max_tokens);
+  if (loader.sequences() == 0) refuse("--data has {} token(s), and none to predict; give more text", data.tokens());
+  Inference inference(device, model.config, model.weights, shape_for(request, length, loader.sequences()));
+  ProgressBar bar("eval", 1);
+  const Score score = score_text(inference.scorer(), loader, shown_on(bar));
+  if (!std::isfinite(score.loss())) fail("the loss is not finite; try --precision fp32, or an earlier checkpoint");
+  return score;
+}
+
+ChoiceScore measure_choices(const Request& request, const Device& device, const Model& model,
+                            const std::vector<ChoiceItem>& items, int64_t seq) {
+  int64_t longest = 1;
+  int64_t rows = 0;
+  for (const ChoiceItem& item : items) {
+    for (const auto& ending : item.endings)
+      longest = std::max(longest, std::ssize(item.context) + std::ssize(ending) - 1);
+    rows += std::ssize(item.endings);
+  }
+  if (longest > seq) warn("the longest item has {} tokens; each is scored on its last {}", longest + 1, seq + 1);
+  Inference inference(device, model.config, model.weights, shape_for(request, length_for(longest, seq), rows));
+  ProgressBar bar("choices", 1);
+  return score_choices(inference.scorer(), items, shown_on(bar));
+}
+
+int run(Flags& flags) {
+  const Request request = parse(flags);
+  const Device device = open_device(request.device);
+  const Model model = load_model(request.model);
+  const int64_t seq = request.seq.value_or(model.config.context);
+  if (seq > model.config.context) {
+    refuse("--seq {} is longer than the model's context; use at most --seq {}", seq, model.config.context);
+  }
+
+  const Tokenizer tokenizer = request.tokenizer ? Tokenizer::load(*request.tokenizer) : model.tokenizer;
+  std::optional<Dataset> data;
+  std::vector<ChoiceItem> items;
+  if (!request.data.data.empty()) {
+    const bool shards = implied_tokenizer(request.data).has_value();
+    data = open_for_evaluation(request.data, shards ? tokenizer.with_cached_files() : tokenizer.with_files(),
+                               request.part);
+  }
+  if (request.choices) items = read_multiple_choice(*request.choices, tokenizer, model.config.vocab);
+  notice("device     {}", device.description());
+
+  Json json = Json::object();
+  std::string text;
+  if (data) {
+    const Score score = measure_text(request, device, model, *data, seq);
+    const std::optional<double> bits = score.bits_per_byte();
+    json = {{"loss", score.loss()},
+            {"tokens", score.counted.tokens},
+            {"perplexity", std::exp(score.loss())},
+            {"bpb", bits ? Json(*bits) : Json()}};
+    text = fmt::format("loss {:.4f}, perplexity {:.2f}{}, over {} tokens\n", score.loss(), std::exp(score.loss()),
+                       bits ? fmt::format(", {:.4f} bits per byte", *bits) : "", score.counted.tokens);
+  }
+  if (request.choices) {
+    const ChoiceScore score = measure_choices(request, device, model, items, seq);
+    json.update({{"accuracy", score.accuracy()}, {"correct", score.correct}, {"items", score.items}});
+    text += fmt::format("accuracy {:.4f}: {} of {} items\n", score.accuracy(), score.correct, score.items);
+  }
+  print_result(request.json ? dump_json(json) + "\n" : text);
+  return 0;
+}
+
+const Registration kRegistration({.name = "eval",
+                                  .topic = Topic::models,
+                                  .summary = "Measure a model's loss on text, or its accuracy on multiple choice",
+                                  .example = "lmsmith eval runs/notes --data more-notes.txt\n"
+                                             "lmsmith eval openai-community/gpt2 --hellaswag hellaswag_val.jsonl",
+                                  .run = run});
+
+}  // namespace
+}  // namespace lmsmith

@@ -1,0 +1,98 @@
+// lmsmith train
+#include <nlohmann/json.hpp>
+
+#include "cli/command.h"
+#include "cli/shared_flags.h"
+#include "cli/train_flags.h"
+#include "core/log.h"
+#include "engine/launch.h"
+#include "engine/trainer.h"
+
+namespace lmsmith {
+namespace {
+
+constexpr int kInterrupted = 130;
+constexpr int kTryAgain = 75;  // EX_TEMPFAIL, which schedulers take as a request to be queued again
+
+Json or_null(const std::optional<double>& value) { return value ? Json(*value) : Json(); }
+
+void show_plan(const Launch& launch, bool json) {
+  if (!json || !launch.program) {
+    print_result(describe_launch(launch) + "\n");
+    return;
+  }
+  notice("{}", describe_launch(launch));
+  const StepProgram& program = *launch.program;
+  const StepLayout& layout = program.layout;
+  const int64_t peak = launch.budget.peak_of(program);
+  print_json({{"parameters", layout.parameters.count()},
+              {"micro_batch", layout.strategy.micro_batch},
+              {"head_chunk", layout.strategy.head_chunk},
+              {"device_bytes", peak},
+              {"reserve_bytes", launch.budget.reserve},
+              {"host_bytes", launch.budget.gpu ? program.memory.host_bytes : peak},
+              {"optimizer_bytes", optimizer_bytes(program)},
+              {"strategies", strategy_names(layout)},
+              {"precision", name_of(layout.config.precision)},
+              {"batch", layout.config.batch},
+              {"seq", layout.config.seq},
+              {"steps", launch.recipe.schedule.steps}});
+}
+
+void show_result(const TrainResult& result, const std::string& out, bool json) {
+  const bool finished = result.ending == Ending::finished;
+  if (json) {
+    print_json({{"finished", finished},
+                {"step", result.step},
+                {"steps", result.steps},
+                {"loss", or_null(result.loss)},
+                {"val_loss", or_null(result.val_loss)},
+                {"val_bpb", or_null(result.val_bpb)},
+                {"best_val_loss", or_null(result.best_val_loss)},
+                {"skipped", result.skipped},
+                {"checkpoint", result.checkpoint.string()}});
+    return;
+  }
+  std::string line = finished ? fmt::format("finished {} steps", result.step)
+                              : fmt::format("stopped after step {} of {}", result.step, result.steps);
+  if (result.skipped > 0) line += fmt::format(" ({} skipped)", result.skipped);
+  if (result.loss) line += fmt::format(", loss {:.4f}", *result.loss);
+  if (finished && result.val_loss) line += fmt::format(", validation loss {:.4f}", *result.val_loss);
+  if (finished && result.val_bpb) line += fmt::format(" ({:.3f} bits per byte)", *result.val_bpb);
+  print_result(fmt::format("{}; saved in {}\n", line, result.checkpoint.string()));
+  if (!finished) notice("to go on: lmsmith train --out {}", out);
+  if (finished && result.best_val_loss < result.val_loss) {
+    notice("{} has weights with a lower validation loss, {:.4f}", (fs::path(out) / "best").string(),
+           result.best_val_loss.value_or(0));
+  }
+  if (finished) notice("to try it: lmsmith generate {} --prompt TEXT", out);
+}
+
+int run(Flags& flags) {
+  bool dry_run = false;
+  bool json = false;
+  flags.add("--dry-run", dry_run, "print the plan and write nothing");
+  add_json_flag(flags, json);
+  const TrainFlags train_flags(flags, TrainFlags::Scope::run);
+  flags.parse();
+  const TrainOptions options = train_flags.options();
+  if (dry_run) {
+    show_plan(prepare_dry_run(options), json);
+    return 0;
+  }
+  const TrainResult result = train(options, {.catch_signals = true});
+  show_result(result, options.out.value_or(""), json);
+  if (result.ending == Ending::interrupted) return kInterrupted;
+  return result.ending == Ending::terminated ? kTryAgain : 0;
+}
+
+const Registration kRegistration(
+    {.name = "train",
+     .topic = Topic::training,
+     .summary = "Train a model, fine-tune one, or resume a run",
+     .example = "lmsmith train --data notes.txt --out runs/notes\n"
+                "lmsmith train --init openai-community/gpt2 --data chats.jsonl --out tuned",
+     .run = run});
+
+}  // namespace
+}  // namespace lmsmith

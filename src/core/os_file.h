@@ -1,0 +1,13 @@
+// What the files that call the system share.
+#pragma once
+
+#include "core/file.h"
+
+namespace lmsmith {
+
+// Throws the Error for a write that failed with this error number.
+[[noreturn]] void fail_writing(const fs::path& path, int code);
+
+void write_all(int descriptor, const fs::path& path, int64_t offset, const void* data, int64_t size);
+
+}  // namespace lmsmith

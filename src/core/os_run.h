@@ -1,0 +1,63 @@
+// What a long-running process needs of the system: a folder to itself, logs that grow, and a warning before it is
+// stopped.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string_view>
+
+namespace lmsmith::os {
+
+// Whether this process may create files in a folder that exists.
+bool can_write_in(const std::filesystem::path& folder);
+
+// A write past `ulimit -f` then fails like any other, instead of ending the process.
+void ignore_file_size_signal();
+
+// Held until it is destroyed or the process ends, however that happens. It writes nothing.
+class FolderLock {
+ public:
+  explicit FolderLock(const std::filesystem::path& folder);
+  FolderLock(const FolderLock&) = delete;
+  FolderLock& operator=(const FolderLock&) = delete;
+  ~FolderLock();
+
+  bool held_by_another() const { return held_by_another_; }
+
+ private:
+  int descriptor_;
+  bool held_by_another_;
+};
+
+// A file that grows by whole records: what cannot be written whole is taken back, and is an Error.
+class LogFile {
+ public:
+  // Keeps the first `size` bytes.
+  LogFile(std::filesystem::path path, int64_t size);
+  LogFile(const LogFile&) = delete;
+  LogFile& operator=(const LogFile&) = delete;
+  ~LogFile();
+
+  void append(std::string_view record);
+  void sync() const;  // safe beside `append`
+
+ private:
+  std::filesystem::path path_;
+  int descriptor_;
+  int64_t size_;
+};
+
+enum class StopRequest : uint8_t { none, interrupt, terminate };
+
+// While one exists, Ctrl-C, SIGTERM and SIGUSR1 are only noted. A second Ctrl-C ends the process.
+class StopSignals {
+ public:
+  StopSignals();
+  StopSignals(const StopSignals&) = delete;
+  StopSignals& operator=(const StopSignals&) = delete;
+  ~StopSignals();
+
+  static StopRequest request();
+};
+
+}  // namespace lmsmith::os

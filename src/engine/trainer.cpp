@@ -1,0 +1,224 @@
+#include "engine/trainer.h"
+
+#include <cmath>
+
+#include "core/fail.h"
+#include "core/stopwatch.h"
+#include "engine/generator.h"
+#include "engine/launch.h"
+#include "engine/monitor.h"
+#include "engine/saver.h"
+#include "engine/settings.h"
+#include "engine/step_cost.h"
+#include "formats/manifest.h"
+
+namespace lmsmith {
+namespace {
+
+constexpr double kSecondsBetweenSaves = 600;
+constexpr double kLongestWaitToStop = 5;  // seconds of a validation, after which a signal cuts it short
+constexpr int kMostSkipsInARow = 10;
+
+Pace pace_of(const StepProgram& program, const Device& device) {
+  const Backend& backend = *device.backend;
+  const bool tuned = backend.info().kind != DeviceKind::reference;
+  return {.ideal_seconds = ideal_seconds(program.layout.config, backend),
+          .expected_seconds = tuned ? expected_seconds(program, Rates::of(backend, device.precision)) : 0,
+          .gpu = device.is_gpu()};
+}
+
+std::optional<EvalLoader> validation_of(const Recipe& recipe) {
+  if (recipe.validation.empty()) return {};
+  EvalLoader loader(recipe.validation, recipe.step.seq, recipe.step.model.vocab,
+                    recipe.settings.val_tokens.value_or(0));
+  return loader.sequences() > 0 ? std::optional(loader) : std::nullopt;
+}
+
+TrainResult result_of(const Recipe& recipe, const Progress& progress, Ending ending) {
+  return {.ending = progress.step >= recipe.schedule.steps ? Ending::finished : ending,
+          .step = progress.step,
+          .steps = recipe.schedule.steps,
+          .loss = progress.loss,
+          .val_loss = progress.val_loss,
+          .val_bpb = progress.val_bpb,
+          .best_val_loss = progress.best_val_loss,
+          .skipped = progress.skipped,
+          .checkpoint = checkpoint_path(recipe.settings.out.value_or(""), progress.step)};
+}
+
+class Trainer {
+ public:
+  Trainer(const Recipe& recipe, const TrainLoader& loader, std::optional<EvalLoader> validation, TrainStep& step,
+          const RunFolder& folder, const Progress& progress, const Pace& pace)
+      : recipe_(recipe),
+        settings_(recipe.settings),
+        loader_(loader),
+        validation_(std::move(validation)),
+        step_(step),
+        progress_(progress),
+        journal_(folder.path(), progress.step, settings_.tensorboard.value_or(false)),
+        saver_(folder, journal_, recipe, step),
+        monitor_(progress.step, recipe.schedule.steps, pace) {}
+
+  TrainResult run(const TrainHooks& hooks) {
+    for (watch_.lap();;) {
+      const int64_t number = progress_.step + 1;
+      const bool last = number == recipe_.schedule.steps;
+      const auto due = [&](const TrainOptions::Count& every) { return every > 0 && number % every.value_or(1) == 0; };
+      const bool overdue = settings_.save_every == 0 && since_save_.seconds() > kSecondsBetweenSaves;
+      const bool validates = validation_ && (last || overdue || due(settings_.val_every));
+      const bool samples = recipe_.step.sample_capacity > 0 && (last || due(settings_.sample_every));
+      const bool saves = last || overdue || due(settings_.save_every);
+      const bool pauses = validates || samples || saves;
+
+      StepMetrics metrics = take_step(pauses);
+      const bool best = validates && validate(metrics);
+      journal_.add(metrics);
+      monitor_.add(metrics);
+      const std::optional<Ending> ending = ending_after(metrics, hooks);
+      const bool sound = check_soundness(metrics, ending.has_value());
+      if (samples && sound) sample();
+      if (sound && (best || saves || ending)) save(best, saves || ending, ending.has_value());
+      if (ending) return result_of(recipe_, progress_, *ending);
+      saver_.check();
+      if (pauses) watch_.lap();
+    }
+  }
+
+ private:
+  // A step's time runs from the end of the one before, whose update the device was then still making.
+  StepMetrics take_step(bool wait_for_update) {
+    const int64_t batch = recipe_.step.batch;
+    const int64_t first = progress_.step * batch;
+    const StepRequest request{.step = progress_.step,
+                              .rate = recipe_.schedule.rate(progress_.step),
+                              .counted_tokens = loader_.counted(first, batch),
+                              .fill = [&](int64_t at, std::span<Token> inputs,
+                                          std::span<Token> targets) { loader_.fill(first + at, inputs, targets); },
+                              .meanwhile = [&] { loader_.prefetch(first + batch, batch); }};
+    const StepOutcome outcome = step_.run(request);
+    if (wait_for_update) step_.executable().backend().synchronize();
+    const double seconds = watch_.lap();
+
+    // In fp16 an overflow is how the loss scale finds its level, and no cause for alarm while the scale can fall.
+    const bool rescaling = std::isfinite(outcome.loss) && progress_.counters.loss_scale > 1;
+    skips_in_a_row_ = outcome.finite || rescaling ? 0 : skips_in_a_row_ + 1;
+    ++progress_.step;
+    progress_.tokens += request.counted_tokens;
+    progress_.skipped += outcome.finite ? 0 : 1;
+    progress_.counters = step_.counters();
+    if (outcome.finite) progress_.loss = outcome.loss;
+    return {.step = progress_.step,
+            .loss = outcome.loss,
+            .lr = request.rate,
+            .grad_norm = outcome.grad_norm,
+            .tokens = progress_.tokens,
+            .ms = 1e3 * seconds,
+            .tok_per_s = static_cast<double>(request.counted_tokens) / seconds,
+            .skipped = !outcome.finite};
+  }
+
+  // Returns whether these are the best weights so far.
+  bool validate(StepMetrics& metrics) {
+    const Stopwatch watch;
+    ProgressBar bar("validate", 1);
+    bool whole = true;
+    const Score score = score_text(step_.scorer(), validation_.value(), [&](double fraction) {
+      if (watch.seconds() > 1) bar.update(fraction);
+      whole = os::StopSignals::request() == os::StopRequest::none || watch.seconds() < kLongestWaitToStop;
+      return whole;
+    });
+    if (!whole || score.counted.tokens == 0) return false;
+    progress_.val_loss = metrics.val_loss = score.loss();
+    progress_.val_bpb = metrics.val_bpb = score.bits_per_byte();
+    if (!(score.loss() < progress_.best_val_loss.value_or(INFINITY))) return false;
+    progress_.best_val_loss = score.loss();
+    return true;
+  }
+
+  std::optional<Ending> ending_after(const StepMetrics& metrics, const TrainHooks& hooks) const {
+    const bool wanted = !hooks.on_step || hooks.on_step(metrics);
+    if (metrics.step == recipe_.schedule.steps) return Ending::finished;
+    if (os::StopSignals::request() == os::StopRequest::interrupt) return Ending::interrupted;
+    if (os::StopSignals::request() == os::StopRequest::terminate) return Ending::terminated;
+    if (!wanted || metrics.step == settings_.stop_after) return Ending::stopped;
+    return {};
+  }
+
+  // Whether the weights still give finite losses, and so are worth saving. A run that cannot recover is an Error.
+  bool check_soundness(const StepMetrics& metrics, bool ending) const {
+    const bool sound = std::isfinite(metrics.val_loss.value_or(metrics.loss));
+    if (skips_in_a_row_ == 1) warn("step {} was skipped: its loss or gradient is not finite", metrics.step);
+    if (skips_in_a_row_ < kMostSkipsInARow && (sound || !(ending || metrics.val_loss))) return sound;
+    fail(
+        "training has diverged: nothing is finite from step {} on, and step {} was not saved; start again with another "
+        "--out and a lower --lr than {:g}, a longer --warmup or --clip 1{}",
+        metrics.step - std::max(skips_in_a_row_ - 1, 0), metrics.step, recipe_.schedule.peak,
+        recipe_.step.precision == Precision::fp16 || recipe_.step.precision == Precision::fp8
+            ? ", or in a wider --precision"
+            : "");
+  }
+
+  void sample() {
+    const Tokenizer& tokenizer = recipe_.start.tokenizer;
+    const Sampling sampling{.max_tokens = tokenizer.is_bytes() ? 200 : 60, .seed = recipe_.step.seed};
+    try {
+      const std::string text = tokenizer.decode(generate(step_.decoder(), tokenizer, {}, sampling));
+      journal_.add_sample(progress_.step, text);
+      Monitor::show_sample(progress_.step, text);
+    } catch (const Error& error) {  // a sample is never worth the save that follows it
+      warn("there is no sample at step {}: {}", progress_.step, error.what());
+    }
+  }
+
+  void save(bool best, bool checkpoint, bool last) {
+    saver_.save({progress_, best, checkpoint, last});
+    if (checkpoint) since_save_.lap();
+  }
+
+  const Recipe& recipe_;
+  const TrainOptions& settings_;
+  const TrainLoader& loader_;
+  std::optional<EvalLoader> validation_;
+  TrainStep& step_;
+  Progress progress_;
+  Journal journal_;
+  Saver saver_;
+  Monitor monitor_;
+  Stopwatch watch_;
+  Stopwatch since_save_;
+  int skips_in_a_row_ = 0;
+};
+
+}  // namespace
+
+TrainResult train(const TrainOptions& options, const TrainHooks& hooks) {
+  check_settings(options);
+  if (!options.out) refuse("--out is missing; give a folder for the run, such as --out runs/first");
+  RunFolder folder(*options.out);
+  Launch launch = prepare_launch(options);
+  const Recipe& recipe = launch.recipe;
+  if (!launch.program || !recipe.loader) {
+    const bool finished = launch.progress.step >= recipe.schedule.steps;
+    notice("the run in {} has already {} step {}; {}", folder.path().string(), finished ? "finished, at" : "done",
+           launch.progress.step, finished ? "a larger --steps extends it" : "leave out --stop-after to go on");
+    return result_of(recipe, launch.progress, Ending::stopped);
+  }
+
+  const std::string config = stored_config_text(recipe.settings);
+  std::optional<EvalLoader> validation = validation_of(recipe);
+  notice("{}", describe_launch(launch));
+  const Pace pace = pace_of(*launch.program, launch.device);
+  TrainStep step(*launch.device.backend, std::move(*launch.program), run_options_of(recipe.settings));
+  step.load(std::exchange(launch.recipe.start.weights, {}));
+  if (!launch.checkpoint.empty()) load_carried(launch.checkpoint, launch.progress.counters, step);
+  launch.progress.counters = step.counters();
+
+  std::optional<os::StopSignals> signals;
+  if (hooks.catch_signals) signals.emplace();
+  folder.open(launch.progress.step);
+  write_file(folder.path() / kRunConfigName, config);
+  return Trainer(recipe, *recipe.loader, std::move(validation), step, folder, launch.progress, pace).run(hooks);
+}
+
+}  // namespace lmsmith

@@ -19,6 +19,10 @@ inline void add_device_flags(Flags& flags, DeviceOptions& options) {
   add_threads_flag(flags, options.threads);
 }
 
+inline void add_tokenizer_flag(Flags& flags, std::string& tokenizer) {
+  flags.add("--tokenizer T", tokenizer, "bytes, gpt2, a tokenizer.json, a folder, an llm.c .bin or a model").required();
+}
+
 // How DATA is read.
 inline void add_text_flags(Flags& flags, DataOptions& options) {
   flags.add("--text-field NAME", options.text_field, "the JSON Lines field that holds the text (default: text)");

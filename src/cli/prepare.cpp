@@ -1,0 +1,55 @@
+// lmsmith prepare: text to token shards.
+#include "data/prepare.h"
+
+#include <fmt/core.h>
+
+#include "cli/command.h"
+#include "cli/shared_flags.h"
+#include "core/stopwatch.h"
+#include "core/units.h"
+
+namespace lmsmith {
+namespace {
+
+int run(Flags& flags) {
+  DataOptions options;
+  std::string tokenizer;
+  fs::path out;
+  int64_t shard_tokens = kShardTokens;
+  bool json = false;
+  flags.add("DATA", options.data, "text, JSON Lines or shards: files, folders, globs, or - for standard input")
+      .required();
+  add_tokenizer_flag(flags, tokenizer);
+  flags.add("--out DIR", out, "the folder for the shards and their tokenizer").required();
+  flags.add("--val-fraction X", options.val_fraction, "hold out this last share, up to 10M tokens (default: 0.05)");
+  flags.add("--shard-tokens N", shard_tokens, "tokens in each shard (default: 100M)");
+  add_text_flags(flags, options);
+  add_threads_flag(flags, options.threads);
+  add_json_flag(flags, json);
+  flags.parse();
+
+  const Stopwatch stopwatch;
+  const Prepared done = prepare(options, Tokenizer::load(tokenizer), out, shard_tokens);
+  if (json) {
+    print_result(fmt::format(R"({{"documents":{},"tokens":{},"val_tokens":{},"bytes":{}}})"
+                             "\n",
+                             done.documents, done.tokens, done.validation_tokens, done.bytes));
+  } else {
+    print_result(fmt::format("{}: {} training and {} validation tokens from {} document{} ({}) in {}\n", out.string(),
+                             done.tokens - done.validation_tokens, done.validation_tokens, done.documents,
+                             done.documents == 1 ? "" : "s", format_bytes(done.bytes),
+                             format_duration(stopwatch.seconds())));
+  }
+  return 0;
+}
+
+const Registration kRegistration(
+    {.name = "prepare",
+     .topic = Topic::data,
+     .summary = "tokenise text into shards",
+     .example = "lmsmith prepare corpus/ --tokenizer gpt2 --out shards\n"
+                "xzcat dump.jsonl.xz | lmsmith prepare - --tokenizer tokenizer.json --out shards",
+     .run = run});
+
+}  // namespace
+}  // namespace lmsmith

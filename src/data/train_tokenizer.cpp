@@ -1,0 +1,61 @@
+#include "data/train_tokenizer.h"
+
+#include "core/fail.h"
+#include "data/blocks.h"
+#include "data/records.h"
+#include "tokenizer/state.h"
+
+namespace lmsmith {
+namespace {
+
+class CountingWorker : public BlockWorker {
+ public:
+  CountingWorker(const DataOptions& options, const Vocabulary& specials, WordCounts& total)
+      : options_(options), specials_(specials), total_(total) {}
+
+  void process(const Block& block) override {
+    if (block.content == Content::text) {
+      add(block.bytes);
+      return;
+    }
+    for_each_record(block, options_.text_field, [&](const Record& record) {
+      add(record.text);
+      add(record.completion);
+      for (const ChatMessage& message : record.messages) add(message.content);
+    });
+  }
+
+  void deliver(const Block& /*block*/) override { total_.absorb(counts_); }
+
+ private:
+  void add(std::string_view text) {
+    for (;;) {
+      const auto special = specials_.find_added(text, options_.allow_special ? Special::allowed : Special::as_text);
+      counts_.add_text(text.substr(0, special.position));
+      if (special.id == kNoToken) return;
+      text.remove_prefix(special.position + specials_.pieces[special.id].size());
+    }
+  }
+
+  const DataOptions& options_;
+  const Vocabulary& specials_;
+  WordCounts& total_;
+  WordCounts counts_;
+};
+
+}  // namespace
+
+Tokenizer train_tokenizer(const DataOptions& options, const BpeTrainer& trainer) {
+  const std::vector<DataFile> files = list_data(options.data, options.raw);
+  for (const DataFile& file : files) {
+    if (file.content == Content::shard) refuse("{} holds tokens, not text; give the text itself", file.path.string());
+  }
+  const Tokenizer untrained = trainer.untrained();
+  WordCounts words;
+  process_blocks(files, options, untrained, "counting words",
+                 [&] { return std::make_unique<CountingWorker>(options, *untrained.state().vocabulary, words); });
+  if (words.counts().empty()) refuse("{} has no word of two bytes or more; give more text", options.data[0]);
+  return trainer.train(words);
+}
+
+}  // namespace lmsmith

@@ -1,0 +1,215 @@
+// Files as people save them, and files that are damaged.
+#include <fmt/core.h>
+#include <sys/stat.h>
+#include <zlib.h>
+#include <zstd.h>
+
+#include <fstream>
+#include <thread>
+
+#include "data/blocks.h"
+#include "data/multiple_choice.h"
+#include "fixture.h"
+#include "tokenizer/llmc_bin.h"
+
+namespace lmsmith {
+namespace {
+
+using namespace std::string_literals;
+using testing::ElementsAre;
+using Input = DataTest;
+
+std::string deflated(std::string text, int window_bits) {
+  std::string out(text.size() + 1000, '\0');
+  z_stream zlib{reinterpret_cast<Bytef*>(text.data()), static_cast<uInt>(text.size()), 0,
+                reinterpret_cast<Bytef*>(out.data()), static_cast<uInt>(out.size())};
+  deflateInit2(&zlib, 1, Z_DEFLATED, window_bits, 8, Z_DEFAULT_STRATEGY);
+  deflate(&zlib, Z_FINISH);
+  out.resize(zlib.total_out);
+  deflateEnd(&zlib);
+  return out;
+}
+
+std::string gzip(const std::string& text) { return deflated(text, 31); }
+
+std::string zstd(const std::string& text) {
+  std::string out(ZSTD_compressBound(text.size()), '\0');
+  out.resize(ZSTD_compress(out.data(), out.size(), text.data(), text.size(), 1));
+  return out;
+}
+
+template <class... Integers>
+std::string packed(Integers... values) {
+  return (std::string(reinterpret_cast<const char*>(&values), sizeof values) + ...);
+}
+
+std::string zip_entry(const std::string& name, const std::string& text, uint16_t method = 8,
+                      bool sizes_follow = false) {
+  const std::string body = method == 0 ? text : deflated(text, -15);
+  const std::string sizes = packed<uint32_t, uint32_t, uint32_t>(
+      crc32_z(0, reinterpret_cast<const Bytef*>(text.data()), text.size()), body.size(), text.size());
+  return "PK\3\4" + packed<uint16_t, uint16_t>(20, sizes_follow ? 8 : 0) + packed(method, 0) +
+         (sizes_follow ? std::string(12, '\0') : sizes) + packed<uint32_t>(name.size()) + name + body +
+         (sizes_follow ? "PK\7\10" + sizes : "");
+}
+
+std::string zip(const std::string& entries) { return entries + "PK\5\6" + std::string(18, '\0'); }
+
+std::string utf16(std::u16string_view text, bool big_endian = false) {
+  std::string bytes;
+  for (const char16_t unit : u"\uFEFF" + std::u16string(text))
+    bytes += packed(big_endian ? __builtin_bswap16(unit) : uint16_t{unit});
+  return bytes;
+}
+
+TEST_F(Input, GivesTheSameTokensHoweverRecordsAreSaved) {
+  const std::string first = "{\"text\": \"é 🙂\"}\n";
+  const std::string second = "{\"id\": 2, \"text\": \"two\\r\\n\"}";
+  const std::string both = first + second;
+  const std::u16string wide = u"{\"text\": \"é 🙂\"}\r\n{\"text\": \"two\\r\\n\"}\r\n";
+  const std::pair<const char*, std::string> files[] = {
+      {"a.jsonl", both},
+      {"é and space.JSONL", "\xEF\xBB\xBF\r\n" + first + " \r\n\n" + second + "\r\n"},
+      {"little.ndjson", utf16(wide)},
+      {"big.json", utf16(wide, true)},
+      {"nameless", both},
+      {"members.jsonl.gz", gzip(first) + gzip(second) + "\0\0"s},
+      {"frames.jsonl.zst", zstd(first) + zstd(second)},
+      {"wide.GZ", gzip(utf16(wide))},
+      {"stored.zip", zip(zip_entry("a.jsonl", both, 0))},
+      {"mac.zip", zip(zip_entry("a/", "", 0) + zip_entry("a/a.jsonl", both, 8, true) + zip_entry("__MACOSX/._a", "x"))},
+  };
+  for (const auto& [name, contents] : files) {
+    const std::vector<Token> ids = ids_of(open(name, contents, {}, small_bpe()));
+    EXPECT_EQ(small_bpe().decode(ids), "<|endoftext|>é 🙂<|endoftext|>two\r\n") << name;
+    EXPECT_THAT(ids, testing::Contains(299).Times(2));
+  }
+  EXPECT_EQ(text_of(open("a.jsonl", R"({"text": "a", "body": "b"})", {.text_field = "body"})), "b");
+}
+
+TEST_F(Input, TakesTextByteForByte) {
+  const std::string text = "{\"a\": 1}\r\n" + std::string(90, 'x') + "\xFF\0 and the rest\xEF\xBB\xBF\r"s;
+  EXPECT_EQ(text_of(open("a.txt", text)), text);
+  EXPECT_EQ(text_of(open("a.txt", "\xEF\xBB\xBF" + text)), text);
+  for (const std::string& bytes : {"\xEF\xBB\xBF" + text, utf16(u"abc"), "PAR1" + text})
+    EXPECT_EQ(text_of(open("a.parquet", bytes, {.raw = true})), bytes);
+}
+
+TEST_F(Input, GivesTheIdsOfTheWholeTextOnAnyNumberOfThreads) {
+  const std::string text = random_text(5, 900'000) + std::string(600'000, 'a') + random_text(6, 1000);
+  for (const Special special : {Special::as_text, Special::allowed}) {
+    std::vector<Token> expected = small_bpe().encode(text, special);
+    expected.insert(expected.begin(), 299);
+    for (const int threads : {1, 3}) {
+      const DataOptions options{.allow_special = special == Special::allowed, .threads = threads};
+      EXPECT_TRUE(ids_of(open("a.txt.gz", gzip(text), options, small_bpe())) == expected);
+    }
+  }
+}
+
+TEST_F(Input, CutsEvenAnEndlessWordIntoBoundedBlocks) {
+  const fs::path path = folder_.write("a.zst", zstd(std::string(kMaxUncutBytes + 5, 'a')));
+  BlockReader reader(decompressed(open_file(path)), Content::text, small_bpe());
+  std::vector<size_t> sizes;
+  for (Block block; reader.next(block);) sizes.push_back(block.bytes.size());
+  EXPECT_THAT(sizes, ElementsAre(kMaxUncutBytes, 5));
+}
+
+TEST_F(Input, ReadsAPipeOnceAndKeepsNothingOfIt) {
+  const DataOptions options{.data = {folder_ / "pipe"}, .val_fraction = 0};
+  ASSERT_EQ(mkfifo(options.data[0].c_str(), 0600), 0);
+  const std::jthread writer([&] { std::ofstream(options.data[0]) << gzip(R"({"text": "piped"})"); });
+  EXPECT_FALSE(implied_tokenizer(options));
+  EXPECT_EQ(text_of(open_corpus(options, Tokenizer::bytes()).train), "piped");
+  EXPECT_TRUE(fs::is_empty(cache_ / "tokens"));
+  EXPECT_THAT([&] { open_corpus(options, Tokenizer::bytes()); }, Refuses("read already"));
+}
+
+TEST_F(Input, NamesTheFileThePlaceAndTheCause) {
+  const std::string two = "{\"text\": \"a\"}\n\n";
+  const std::string shard = shard_of({1, 2, 3});
+  std::string many;
+  for (int line = 0; line < 20'000; ++line) many += two;
+  std::string flipped = zip(zip_entry("a.txt", "some text", 0));
+  flipped[36] ^= 1;
+  const std::array<std::string, 4> cases[] = {
+      {"a.jsonl", R"({"body": "a", "id": 1})", R"("body", "id")", "--text-field"},
+      {"a.jsonl", two + R"({"text": null})", "line 3", "null"},
+      {"a.jsonl", two + R"({"text": {}})", "line 3", "an object"},
+      {"a.jsonl", two + "[1]", "line 3", "not a JSON object"},
+      {"a.jsonl", many + "{\"text\": \"a\n" + many + "?", "line 40001", "not valid JSON"},
+      {"a.jsonl", many + "{\"text\": \"a\"}\0{}"s, "line 40001", "NUL"},
+      {"a.jsonl", two + "{\"text\":" + std::string(100, '['), "line 3", "nested"},
+      {"a.jsonl.zst", zstd(two + std::string(kMaxLineBytes + (1 << 20), ' ')), "line 3", "longer than 64"},
+      {"a.jsonl", two + R"({"prompt": "a", "completion": "b"})", "line 3", "mixed"},
+      {"a.jsonl", R"({"prompt": "a"})", "line 1", "\"completion\""},
+      {"a.jsonl", R"({"messages": [{"role": "user", "content": "a"}]})", "line 1", "assistant"},
+      {"a.jsonl", R"({"messages": [{"role": "gpt", "content": "a"}]})", "message 1", "gpt"},
+      {"a.jsonl", "\n \n", "no text", ""},
+      {"a.json", R"([{"text": "a"}])", "one object a line", "jq"},
+      {"a.txt", "", "empty", ""},
+      {"a.txt", "\xEF\xBB\xBF", "empty", ""},
+      {"a.txt", utf16(u"ab") + "c", "UTF-16", "byte 6"},
+      {"a.txt", utf16(u"no mark at all").substr(2), "UTF-16", "--raw"},
+      {"a.txt", "PAR1\x15", "Parquet", "JSON Lines"},
+      {"a.txt", "ARROW1\0\0"s, "Arrow", "JSON Lines"},
+      {"a.txt", "version https://git-lfs.github.com/spec/v1\n", "Git LFS", "pull"},
+      {"a.gz", "<html>not found</html>", "magic", "byte 0"},
+      {"a.gz", gzip("text") + "trailing", "damaged", "gzip"},
+      {"a.zip", flipped, "damaged", "checksum"},
+      {"a.zip", zip(zip_entry("a", "text") + zip_entry("b", "text")), "more than one file", "a, b"},
+      {"a.zip", zip(""), "no file", ""},
+      {"a.bin", "\1" + shard.substr(1), "magic", "20240520"},
+      {"a.bin", shard.substr(0, 4) + "\2" + shard.substr(5), "version", "byte 4"},
+      {"a.bin", shard + "x", "too long", "1030"},
+      {"a.bin.gz", gzip(shard.substr(0, 1028)), "truncated", "1028"},
+      {"a.bin.gz", gzip(shard_of({1, 256})), "id 256", "offset 1"},
+  };
+  for (const auto& c : cases) EXPECT_THAT([&] { open(c[0], c[1], {.threads = 3}); }, Refuses(c[0], c[2], c[3])) << c[2];
+  for (const auto& entry : fs::directory_iterator(cache_ / "tokens")) EXPECT_NE(entry.path().extension(), ".partial");
+}
+
+TEST_F(Input, RefusesEveryTruncation) {
+  const std::string text = "some text, some more text";
+  const std::pair<std::string, std::string> files[] = {{"a.gz", gzip(text)},
+                                                       {"a.zst", zstd(text)},
+                                                       {"a.zip", zip(zip_entry("a", text, 8, true))},
+                                                       {"train.bin", shard_of({1, 2})}};
+  for (const auto& file : files) {
+    for (size_t size = 0; size < file.second.size(); ++size) {
+      std::ofstream(folder_ / file.first) << file.second.substr(0, size);
+      ASSERT_THAT([&] { open_corpus({{folder_ / file.first}}, Tokenizer::bytes()); },
+                  Refuses(file.first, size < 4 ? "" : "truncated"))
+          << size;
+    }
+  }
+}
+
+TEST_F(Input, ReadsMultipleChoiceInBothForms) {
+  const auto read = [&](const char* name, const std::string& contents,
+                        const Tokenizer& tokenizer = Tokenizer::gpt2_ids()) {
+    return read_multiple_choice(folder_.write(name, contents), tokenizer, 256);
+  };
+  std::string words;
+  pack_ids(std::vector<Token>{65535, 26, 0, 1, 2, 1, 'a', 2, ' ', 'b', 2, ' ', 'c'}, 2, words);
+  const std::string binary = std::string(BinHeader{BinHeader::kMultipleChoice, 1, {1, 26}}.bytes()) + words;
+  const auto line = [](const char* label) {
+    return fmt::format(R"({{"ctx": "a", "endings": ["b", "c"], "label": {}}})", label);
+  };
+  for (const auto& items : {read("a.bin", binary), read("a.jsonl", line("1"), Tokenizer::bytes()),
+                            read("a.jsonl.gz", gzip(line("\"1\"")), Tokenizer::bytes())}) {
+    ASSERT_EQ(items.size(), 1U);
+    EXPECT_THAT(items[0].context, ElementsAre('a'));
+    EXPECT_THAT(items[0].endings, ElementsAre(ElementsAre(' ', 'b'), ElementsAre(' ', 'c')));
+    EXPECT_EQ(items[0].label, 1);
+  }
+  for (size_t size = 1020; size < binary.size(); ++size)
+    EXPECT_THAT([&] { read("a.bin", binary.substr(0, size)); }, Refuses("a.bin", "truncated"));
+  for (const char* label : {"2", "\"\"", "0.5"})
+    EXPECT_THAT([&] { read("a.jsonl", line(label), Tokenizer::bytes()); }, Refuses("line 1", "label"));
+  EXPECT_THAT([&] { read("a.bin", binary, small_bpe()); }, Refuses("GPT-2"));
+  EXPECT_THAT([&] { read("a.bin", shard_of({1})); }, Refuses("magic"));
+}
+
+}  // namespace
+}  // namespace lmsmith

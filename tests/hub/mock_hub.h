@@ -1,0 +1,112 @@
+// A hub on the loopback interface, with one repository: acme/tiny.
+#pragma once
+
+#include <arpa/inet.h>
+#include <fmt/core.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <map>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "core/error.h"
+
+namespace lmsmith {
+
+class MockHub {
+ public:
+  static constexpr const char* kCommit = "0123456789abcdef0123456789abcdef01234567";
+
+  struct Behaviour {
+    std::map<std::string, std::string> files;
+    size_t bytes_left = SIZE_MAX;  // of bodies, after which connections break
+    bool honours_ranges = true;
+    std::string storage;  // another server, to which files are redirected
+    std::string etag_prefix = "etag-";
+  };
+
+  explicit MockHub(Behaviour behaviour) : behaviour_(std::move(behaviour)), listener_(socket(AF_INET, SOCK_STREAM, 0)) {
+    sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    socklen_t size = sizeof address;
+    auto* const generic = reinterpret_cast<sockaddr*>(&address);
+    if (listener_ < 0 || bind(listener_, generic, size) != 0 || listen(listener_, 8) != 0 ||
+        getsockname(listener_, generic, &size) != 0)
+      throw Error("the mock hub cannot listen");
+    url_ = fmt::format("http://127.0.0.1:{}", ntohs(address.sin_port));
+    thread_ = std::thread([this] {
+      for (int client = 0; (client = accept(listener_, nullptr, nullptr)) >= 0; close(client)) serve(client);
+    });
+  }
+  MockHub(const MockHub&) = delete;
+  MockHub& operator=(const MockHub&) = delete;
+  ~MockHub() {
+    shutdown(listener_, SHUT_RDWR);
+    thread_.join();
+    close(listener_);
+  }
+
+  const std::string& url() const { return url_; }
+  void change(const Behaviour& behaviour) {
+    const std::scoped_lock lock(mutex_);
+    behaviour_ = behaviour;
+  }
+  // Since the last call, with their headers.
+  std::vector<std::string> take_requests() {
+    const std::scoped_lock lock(mutex_);
+    return std::exchange(requests_, {});
+  }
+
+ private:
+  void serve(int client) {
+    std::string request;
+    for (char c = 0; !request.ends_with("\r\n\r\n") && read(client, &c, 1) == 1;) request += c;
+    std::unique_lock lock(mutex_);
+    requests_.push_back(request);
+    const std::string reply = answer(request);
+    lock.unlock();
+    send(client, reply.data(), reply.size(), MSG_NOSIGNAL);
+  }
+
+  std::string answer(const std::string& request) {
+    const auto reply = [](int status, const std::string& headers, size_t length) {
+      return fmt::format("HTTP/1.1 {} -\r\n{}Content-Length: {}\r\nConnection: close\r\n\r\n", status, headers, length);
+    };
+    const size_t start = request.find('/');
+    const std::string path = request.substr(start, request.find(' ', start) - start);
+    if (path.starts_with("/acme/old/")) return reply(307, "Location: /acme/tiny/" + path.substr(10) + "\r\n", 0);
+    if (!path.starts_with("/acme/tiny/resolve/")) return reply(401, "", 0);
+    const auto file = behaviour_.files.find(path.substr(path.rfind('/') + 1));
+    if (file == behaviour_.files.end()) return reply(404, "", 0);
+
+    const auto& [name, contents] = *file;
+    std::string headers = fmt::format("X-Repo-Commit: {}\r\n{}ETag: \"{}{}\"\r\n", kCommit,
+                                      behaviour_.storage.empty() ? "" : "X-Linked-", behaviour_.etag_prefix, name);
+    if (!behaviour_.storage.empty())
+      return reply(
+          302,
+          fmt::format("{}X-Linked-Size: {}\r\nLocation: {}{}\r\n", headers, contents.size(), behaviour_.storage, path),
+          0);
+    if (request.starts_with("HEAD")) return reply(200, headers, contents.size());
+
+    const size_t range = behaviour_.honours_ranges ? request.find("Range: bytes=") : std::string::npos;
+    const size_t from = range == std::string::npos ? 0 : std::stoul(request.substr(range + 13));
+    if (from > 0)
+      headers += fmt::format("Content-Range: bytes {}-{}/{}\r\n", from, contents.size() - 1, contents.size());
+    const std::string body = contents.substr(from, behaviour_.bytes_left);
+    behaviour_.bytes_left -= body.size();
+    return reply(from > 0 ? 206 : 200, headers, contents.size() - from) + body;
+  }
+
+  std::mutex mutex_;
+  Behaviour behaviour_;
+  std::vector<std::string> requests_;
+  int listener_;
+  std::string url_;
+  std::thread thread_;
+};
+
+}  // namespace lmsmith

@@ -31,6 +31,22 @@ struct CrossEntropy {
   void operands(Operands& o) { also.operands(o.reads(logits, targets, step, result).writes(losses, d_logits)); }
 };
 
+// Made by fusion: one chunk's logits, their cross-entropy and both products of their gradient. A kernel that has all
+// four can move the softmax's division into the products, and never make a pass over the logits.
+struct HeadGradient {
+  static constexpr const char* kName = "head_gradient";
+  LossShape shape;
+  Tensor hidden, weight, targets, step, result;
+  Tensor scores;  // room for the logits
+  Tensor losses, d_hidden;
+  Total d_weight;
+
+  void operands(Operands& o) {
+    o.reads(hidden, weight, targets, step, result).writes(scores, losses, d_hidden, d_weight);
+  }
+  double flops() const { return 6 * static_cast<double>(scores.size()) * static_cast<double>(hidden.cols); }
+};
+
 // For sampling. The columns include the vocabulary's padding, and the caller applies the soft cap.
 Tensor logits(Recorder& r, const Head& head);
 

@@ -83,7 +83,7 @@ void expect_finite_differences(const Case& test) {
     std::vector<double> direction(moved.size());
     double slope = 0;
     for (int64_t i = 0; i < moved.size(); ++i) {
-      const double spread = moved.init.kind == Init::Kind::normal ? moved.init.scale : 1;
+      const double spread = moved.init.kind == Init::Kind::normal ? moved.init.scale : 0.2;
       direction[i] = std::copysign(spread * uniform(philox(2, i, 0, 0, 0).word[0]), gradient[i]);
       slope += direction[i] * gradient[i];
     }

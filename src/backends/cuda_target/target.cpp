@@ -1,8 +1,137 @@
 #include "backends/cuda_target/target.h"
 
-namespace lmsmith::cuda {
+#include <algorithm>
+#include <cstdlib>
 
-bool CudaTarget::offers(const Op& /*fused*/) const { return false; }
-int64_t CudaTarget::scratch_bytes(const Op& /*op*/) const { return 0; }
+#include "ops/embed.h"
+#include "ops/loss.h"
+#include "ops/norm.h"
+#include "ops/planner.h"
+#include "ops/update.h"
+
+namespace lmsmith::cuda {
+namespace {
+
+constexpr int64_t kFloat = sizeof(float);
+constexpr int64_t kCudnnOwnBytes = kMiB;
+constexpr int64_t kMostCudnnBytes = 2 * kGiB;
+constexpr int64_t kMostPieces = 8;  // that a kernel cuts its scratch into, each aligned
+
+// The gradient of every score, and per-head copies of the gradients of queries, keys and values.
+int64_t cudnn_bytes_per_sequence(const AttentionBackward& op) {
+  const int64_t length = round_up(op.length, 128);
+  return op.heads.queries * length * (2 * length + 8 * op.heads.size + 8);
+}
+
+int64_t partials_bytes(const Abilities& abilities, const Tensor& matrix, int64_t sums) {
+  return sums * partial_rows(abilities, matrix) * matrix.cols * kFloat;
+}
+
+int64_t byproduct_bytes(const Abilities& abilities, const Tensor& matrix, const Byproducts& also) {
+  return also.column_sums ? partials_bytes(abilities, matrix, 1) : 0;
+}
+
+int64_t matmul_bytes(const Abilities& abilities, const Matmul& op) {
+  if (!hopper_takes(abilities, op)) return blas_workspace_bytes(abilities);
+  return op.also.column_sums ? ceil_div(op.m(), kHopperWarpRows) * op.n() * kFloat : 0;
+}
+
+int64_t head_bytes(const Abilities& abilities, const HeadGradient& op) {
+  const int64_t floats_per_row = ceil_div(op.weight.rows, kHopperTileCols) + 3;
+  return blas_workspace_bytes(abilities) + op.hidden.bytes() + op.hidden.rows * floats_per_row * kFloat;
+}
+
+int64_t embed_bytes(const EmbedBackward& op) {
+  const int64_t sort_bytes = 32 * op.d_out.rows + kMiB;
+  return sort_bytes + ceil_div(op.d_out.rows, kEmbedChunk) * op.d_out.cols * kFloat;
+}
+
+int64_t bytes_wanted(const Abilities& abilities, const Op& any) {
+  if (const auto* op = any.as<Matmul>()) return matmul_bytes(abilities, *op);
+  if (const auto* op = any.as<HeadGradient>()) return head_bytes(abilities, *op);
+  if (const auto* op = any.as<Derive>()) return byproduct_bytes(abilities, op->in, op->also);
+  if (const auto* op = any.as<Activate>()) return byproduct_bytes(abilities, op->out, op->also);
+  if (const auto* op = any.as<ActivateBackward>()) return byproduct_bytes(abilities, op->d_in, op->also);
+  if (const auto* op = any.as<Norm>()) return byproduct_bytes(abilities, op->out, op->also);
+  if (const auto* op = any.as<NormBackward>()) return op->statistics.bytes() + partials_bytes(abilities, op->in, 3);
+  if (const auto* op = any.as<CrossEntropy>())
+    return 4 * op->losses.bytes() + byproduct_bytes(abilities, op->logits, op->also);
+  if (const auto* op = any.as<EmbedBackward>()) return embed_bytes(*op);
+  if (const auto* op = any.as<RotaryBackward>()) return 2 * rotary_warps(abilities) * op->heads.size * kFloat;
+  if (const auto* op = any.as<AttentionBackward>()) {
+    return std::max(op->log_sum.bytes(), kCudnnOwnBytes + cudnn_slice(abilities, *op) * cudnn_bytes_per_sequence(*op));
+  }
+  if (any.as<Attention>() != nullptr) return kCudnnOwnBytes;
+  if (any.as<Reduce>() != nullptr || any.as<MuonMomentum>() != nullptr) return kMostReductionBlocks * kFloat;
+  return 0;
+}
+
+// The copy engine wants rows that start on 16 bytes.
+bool has_aligned_rows(const Tensor& matrix) {
+  return matrix.offset % 16 == 0 && matrix.cols * size_of(matrix.dtype) % 16 == 0;
+}
+
+bool needs_own_epilogue(const Matmul& op) { return op.activation != Activation::none || op.also.any(); }
+
+bool hopper_can(const Abilities& abilities, const Matmul& op) {
+  if (!abilities.hopper_kernels || op.transpose_a || op.batch != 1 || op.out.dtype != DType::bf16) return false;
+  if (!std::ranges::all_of(std::array{op.a, op.b, op.out, op.bias}, has_aligned_rows)) return false;
+  if (is_fp8(op.a.dtype) && op.k() > kLongestFastFp8Sum) return false;
+  const bool forward = op.transpose_b && op.a.dtype != DType::e5m2;
+  if ((op.bias && !forward) || (op.also.column_sums && forward) || (op.also.fp8_scale && !is_fp8(op.a.dtype)))
+    return false;
+  if (op.activation == Activation::none) return op.residual_scale == 1 && !op.also.any();
+  return (op.activation == Activation::gelu || op.activation == Activation::relu2) && forward == op.activates();
+}
+
+}  // namespace
+
+int64_t partial_rows(const Abilities& abilities, const Tensor& matrix) {
+  constexpr int64_t kColumnsPerMultiprocessor = 8192;
+  return std::min(ceil_div(matrix.rows, 4),
+                  ceil_div(abilities.multiprocessors * kColumnsPerMultiprocessor, std::max<int64_t>(matrix.cols, 512)));
+}
+
+int64_t rotary_warps(const Abilities& abilities) { return int64_t{32} * abilities.multiprocessors; }
+
+int64_t blas_workspace_bytes(const Abilities& abilities) { return abilities.capability >= 90 ? 32 * kMiB : 8 * kMiB; }
+
+bool hopper_takes(const Abilities& abilities, const Matmul& op) {
+  static const bool always = std::getenv("X_OWN") != nullptr;
+  return (needs_own_epilogue(op) || (always && op.k() < 8192 && op.m() >= 128)) && hopper_can(abilities, op);
+}
+
+bool cudnn_takes(const Abilities& abilities, const Heads& heads, const Tensor& qkv, int64_t length) {
+  // Blackwell's backward kernel has no deterministic mode.
+  const bool card = abilities.cudnn && abilities.capability >= 80 && abilities.capability / 10 != 10;
+  return card && size_of(qkv.dtype) == 2 && heads.size % 8 == 0 && heads.size <= 128 && length >= 64;
+}
+
+int64_t cudnn_slice(const Abilities& abilities, const AttentionBackward& op) {
+  if (!cudnn_takes(abilities, op.heads, op.qkv, op.length)) return 0;
+  int64_t slice = std::min(op.sequences(), kMostCudnnBytes / cudnn_bytes_per_sequence(op));
+  while (slice > 0 && op.sequences() % slice != 0) --slice;
+  return slice;
+}
+
+bool CudaTarget::offers(const Op& fused) const {
+  static const bool no_head = std::getenv("X_NO_HEAD") != nullptr;
+  static const bool no_epilogue = std::getenv("X_NO_EPILOGUE") != nullptr;
+  if (const auto* op = fused.as<Matmul>()) {
+    return !needs_own_epilogue(*op) || (!no_epilogue && hopper_can(abilities_, *op));
+  }
+  if (const auto* op = fused.as<HeadGradient>()) {
+    return !no_head && op->shape.max_logit_penalty == 0 &&
+           hopper_can(abilities_, {op->hidden, op->weight, op->scores, false, true});
+  }
+  return fused.as<Norm>() != nullptr || fused.as<NormBackward>() != nullptr || fused.as<Activate>() != nullptr ||
+         fused.as<ActivateBackward>() != nullptr || fused.as<CrossEntropy>() != nullptr ||
+         fused.as<Derive>() != nullptr;
+}
+
+int64_t CudaTarget::scratch_bytes(const Op& op) const {
+  const int64_t wanted = bytes_wanted(abilities_, op);
+  return wanted == 0 ? 0 : wanted + kMostPieces * kBufferAlignment;
+}
 
 }  // namespace lmsmith::cuda

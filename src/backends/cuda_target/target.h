@@ -2,14 +2,10 @@
 // be planned where there is no GPU.
 #pragma once
 
+#include "core/portable.h"
 #include "ops/attention.h"
 #include "ops/backend.h"
-#include "ops/byproducts.h"
-
-namespace lmsmith {
-struct Matmul;
-struct EmbedBackward;
-}  // namespace lmsmith
+#include "ops/matmul.h"
 
 namespace lmsmith::cuda {
 
@@ -18,7 +14,7 @@ struct Abilities {
   int capability = 90;
   int multiprocessors = 132;
   bool cudnn = true;
-  bool hopper_kernels = false;  // whether the card and the build both have wgmma
+  bool hopper_kernels = true;  // whether the card and the build both have wgmma
 };
 
 class CudaTarget final : public Target {
@@ -31,5 +27,23 @@ class CudaTarget final : public Target {
  private:
   Abilities abilities_;
 };
+
+constexpr int64_t kEmbedChunk = 16;  // sorted rows that one thread adds up
+constexpr unsigned kMostReductionBlocks = 2048;
+constexpr int64_t kLongestFastFp8Sum = 8192;
+constexpr int64_t kHopperTileCols = 192;
+constexpr int64_t kHopperWarpRows = 32;
+
+// The most rows of partial sums that a kernel may leave on its way to a matrix's column sums.
+int64_t partial_rows(const Abilities& abilities, const Tensor& matrix);
+int64_t rotary_warps(const Abilities& abilities);
+int64_t blas_workspace_bytes(const Abilities& abilities);
+
+// Whether a product goes to our own wgmma kernel rather than to cuBLASLt.
+bool hopper_takes(const Abilities& abilities, const Matmul& op);
+
+bool cudnn_takes(const Abilities& abilities, const Heads& heads, const Tensor& qkv, int64_t length);
+// The sequences that cuDNN's backward kernel gets at a time; 0 if it gets none.
+int64_t cudnn_slice(const Abilities& abilities, const AttentionBackward& op);
 
 }  // namespace lmsmith::cuda

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <span>
 
 #include "ops/loss.h"
 #include "ops/matmul.h"
@@ -85,12 +86,32 @@ std::optional<Op> merged(const Op& producer, const Op& consumer) {
   return {};
 }
 
+// The four ops that `head_loss` records for a chunk, unless another pass has changed them.
+std::optional<Op> whole_head(std::span<const Op> ops) {
+  if (ops.size() < 4) return {};
+  const auto* forward = ops[0].as<Matmul>();
+  const auto* loss = ops[1].as<CrossEntropy>();
+  const auto* to_weight = ops[2].as<Matmul>();
+  const auto* to_hidden = ops[3].as<Matmul>();
+  if (forward == nullptr || loss == nullptr || to_weight == nullptr || to_hidden == nullptr) return {};
+  const Tensor& scores = forward->out;
+  if (loss->d_logits != scores || to_weight->a != scores || to_hidden->a != scores) return {};
+  return HeadGradient{
+      loss->shape,  forward->a, forward->b,   loss->targets,  loss->step,
+      loss->result, scores,     loss->losses, to_hidden->out, {to_weight->out, static_cast<bool>(to_weight->residual)}};
+}
+
 class Fuser {
  public:
   Fuser(const Program& program, const Target& target, Ops ops) : program_(program), target_(target) {
     for (const Op& op : ops) count_reads(op, 1);
-    for (Op& op : ops) {
-      if (!absorb(op)) fused_.push_back(std::move(op));
+    for (size_t at = 0; at < ops.size(); ++at) {
+      if (std::optional<Op> head = whole_head(std::span(ops).subspan(at)); head && target.offers(*head)) {
+        fused_.push_back(std::move(*head));
+        at += 3;
+      } else if (!absorb(ops[at])) {
+        fused_.push_back(std::move(ops[at]));
+      }
     }
     for (Op& op : fused_) discard_unread(op);
   }

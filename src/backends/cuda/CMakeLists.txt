@@ -1,0 +1,23 @@
+if(NOT LMSMITH_HAVE_CUDA)
+  return()
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp *.cu)
+lmsmith_module(cuda USES ops cuda_target SOURCES ${sources})
+target_link_libraries(lmsmith_cuda_module PRIVATE CUDA::cublasLt CUDA::cudart_static)
+target_compile_options(lmsmith_cuda_module PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+
+if(LMSMITH_HAVE_HOPPER)
+  file(GLOB sources CONFIGURE_DEPENDS hopper/*.cu)
+  add_library(lmsmith_hopper OBJECT ${sources})
+  set_target_properties(lmsmith_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  lmsmith_expose_headers(lmsmith_hopper)
+  target_link_libraries(lmsmith_hopper PRIVATE lmsmith_ops lmsmith_cuda_target)
+  target_compile_options(lmsmith_hopper PRIVATE --expt-relaxed-constexpr)
+  target_compile_definitions(lmsmith_hopper PUBLIC LMSMITH_HOPPER)
+  target_link_libraries(lmsmith_cuda_module PRIVATE lmsmith_hopper)
+endif()
+
+if(LMSMITH_HAVE_CUDNN)
+  add_subdirectory(cudnn)
+endif()

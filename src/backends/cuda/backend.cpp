@@ -1,0 +1,150 @@
+// The CUDA back end: one stream, on which copies and routines take turns.
+#include <cstring>
+
+#include "backends/cuda/blas.h"
+#include "backends/cuda/card.h"
+#include "backends/cuda/cudnn/attention.h"
+#include "backends/cuda/handles.h"
+#include "backends/cuda/hopper/kernels.h"
+#include "backends/cuda/routine.h"
+#include "core/fail.h"
+#include "core/log.h"
+#include "core/os.h"
+#include "core/portable.h"
+#include "ops/backend_module.h"
+
+// From cuda_profiler_api.h, which not every toolkit package has.
+extern "C" cudaError_t cudaProfilerStart();
+extern "C" cudaError_t cudaProfilerStop();
+
+namespace lmsmith::cuda {
+namespace {
+
+// Uploads go through a ring of pinned pieces, so that the host can run ahead of the device.
+class Uploader {
+ public:
+  void upload(std::byte* to, const std::byte* from, int64_t bytes, cudaStream_t stream) {
+    for (int64_t done = 0; done < bytes; done += kPieceBytes) {
+      const int64_t size = std::min(kPieceBytes, bytes - done);
+      std::byte* piece = ring_.get() + next_ * kPieceBytes;
+      Event& copied = copied_.at(next_);
+      next_ = (next_ + 1) % kPieces;
+      if (!copied) copied = make_event();
+      check(cudaEventSynchronize(copied.get()), "running kernels");
+      std::memcpy(piece, from + done, size);
+      check(cudaMemcpyAsync(to + done, piece, size, cudaMemcpyDefault, stream), "copying to the GPU");
+      check(cudaEventRecord(copied.get(), stream), "copying to the GPU");
+    }
+  }
+
+ private:
+  static constexpr int64_t kPieceBytes = 512 * kKiB;
+  static constexpr int64_t kPieces = 32;
+
+  Memory ring_ = allocate_pinned(kPieces * kPieceBytes);
+  std::array<Event, kPieces> copied_;
+  int64_t next_ = 0;
+};
+
+// The two variables hold a card back, to test on a new one what an old one would run.
+int limit_from(const char* variable, int least, int most) {
+  const auto text = os::environment(variable);
+  if (!text) return most;
+  const int64_t value = std::strtol(text->c_str(), nullptr, 10);
+  if (value < least) refuse("{}={} is not a number of at least {}; change or unset it", variable, *text, least);
+  return static_cast<int>(std::min<int64_t>(value, most));
+}
+
+std::unique_ptr<CudnnAttention> open_cudnn(cudaStream_t stream) {
+  try {
+    const auto module = os::Library::open_module("cudnn");
+    if (!module) return nullptr;
+    return std::unique_ptr<CudnnAttention>(
+        module->function<decltype(lmsmith_open_cudnn)>("lmsmith_open_cudnn")(stream));
+  } catch (const Error& error) {
+    warn("attention will be slower without cuDNN ({}); `lmsmith doctor` says how to get it", error.what());
+    return nullptr;
+  }
+}
+
+std::vector<Precision> precisions_for(int capability) {
+  std::vector precisions{Precision::fp32};
+  if (capability >= 80) precisions.insert(precisions.end(), {Precision::tf32, Precision::bf16});
+  if (capability >= 70) precisions.push_back(Precision::fp16);
+  if (capability >= 89) precisions.push_back(Precision::fp8);
+  return precisions;
+}
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(int index) : card_(index) {
+    const int capability =
+        limit_from("LMSMITH_MAX_CAPABILITY", 35, std::min(card_.capability(), compiled_capability()));
+    if (capability >= 80) cudnn_ = open_cudnn(stream_.get());
+    context_ = {.stream = stream_.get(),
+                .abilities = {.capability = capability,
+                              .multiprocessors = card_.properties().multiProcessorCount,
+                              .cudnn = cudnn_ != nullptr,
+                              .hopper_kernels = hopper::kBuilt && capability == 90 && card_.capability() == 90},
+                .max_block = limit_from("LMSMITH_MAX_BLOCK", 32, card_.properties().maxThreadsPerBlock),
+                .blas = &blas_,
+                .cudnn = cudnn_.get()};
+    target_ = CudaTarget(context_.abilities);
+    info_ = {.kind = DeviceKind::cuda, .name = card_.properties().name, .precisions = precisions_for(capability)};
+    if (capability >= 70) info_.fastest = capability >= 80 ? Precision::bf16 : Precision::fp16;
+    for (const auto add :
+         {add_activation_kernels, add_attention_kernels, add_elementwise_kernels, add_embed_kernels, add_loss_kernels,
+          add_matmul_kernels, add_norm_kernels, add_rotary_kernels, add_update_kernels}) {
+      add(kernels_);
+    }
+  }
+
+  const DeviceInfo& info() const override { return info_; }
+  const Target& target() const override { return target_; }
+  MemoryUse memory() const override { return card_.memory(); }
+  double peak_flops(Precision precision) const override { return card_.peak_flops(precision); }
+
+  Memory allocate(int64_t bytes, Space space) override {
+    Memory memory = space == Space::device ? allocate_on_device(bytes) : allocate_pinned(bytes);
+    check(cudaMemsetAsync(memory.get(), 0, bytes, stream_.get()), "zeroing memory");
+    return memory;
+  }
+
+  void upload(void* to, const void* from, int64_t bytes) override {
+    uploader_.upload(static_cast<std::byte*>(to), static_cast<const std::byte*>(from), bytes, stream_.get());
+  }
+
+  void download(void* to, const void* from, int64_t bytes) override {
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_.get()), "running kernels");
+    synchronize();
+  }
+
+  void synchronize() override { check(cudaStreamSynchronize(stream_.get()), "running kernels"); }
+
+  std::unique_ptr<Runnable> compile(Ops ops, Precision precision, const RunOptions& options) override {
+    Context context = context_;
+    context.tf32 = precision == Precision::tf32;
+    return make_routine(std::move(ops), kernels_, context, options);
+  }
+
+  void set_profiling(bool on) override {
+    synchronize();
+    check(on ? cudaProfilerStart() : cudaProfilerStop(), "marking a step for the profiler");
+  }
+
+ private:
+  Card card_;  // first, since it chooses the device
+  Stream stream_ = make_stream();
+  Uploader uploader_;
+  Blas blas_;
+  std::unique_ptr<CudnnAttention> cudnn_;
+  Context context_;
+  CudaTarget target_{{}};
+  DeviceInfo info_;
+  Kernels kernels_;
+};
+
+}  // namespace
+}  // namespace lmsmith::cuda
+
+lmsmith::Backend* lmsmith_open_cuda(int device) { return new lmsmith::cuda::CudaBackend(device); }

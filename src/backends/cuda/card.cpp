@@ -1,0 +1,79 @@
+#include "backends/cuda/card.h"
+
+#include <array>
+
+#include "backends/cuda/context.h"
+#include "core/fail.h"
+#include "core/os.h"
+
+namespace lmsmith::cuda {
+namespace {
+
+// NVML, unlike CUDA, can say what is in use before this process has a context, whose own share then counts as ours.
+std::function<int64_t()> memory_meter(int index) {
+  struct Info {
+    uint64_t total, free, used;
+  };
+  try {
+    const os::Library nvml = os::Library::open("libnvidia-ml.so.1");
+    std::array<char, 32> bus{};
+    void* device = nullptr;
+    Info info{};
+    auto* const query = nvml.function<int(void*, Info*)>("nvmlDeviceGetMemoryInfo");
+    if (cudaDeviceGetPCIBusId(bus.data(), bus.size(), index) != cudaSuccess ||
+        nvml.function<int()>("nvmlInit_v2")() != 0 ||
+        nvml.function<int(const char*, void**)>("nvmlDeviceGetHandleByPciBusId_v2")(bus.data(), &device) != 0 ||
+        query(device, &info) != 0) {
+      return {};
+    }
+    return [=]() mutable { return query(device, &info) == 0 ? static_cast<int64_t>(info.used) : 0; };
+  } catch (const Error&) {
+    return {};
+  }
+}
+
+// A multiprocessor's dense 16-bit operations a cycle, with fp32 sums; GeForce cards do those at half rate.
+double tensor_flops_per_cycle(int capability, bool geforce) {
+  if (capability < 70) return 0;
+  if (capability == 80) return 2048;
+  if (capability == 90) return 4096;
+  if (capability >= 100 && capability < 120) return 8192;
+  return geforce ? 512 : 1024;
+}
+
+}  // namespace
+
+Card::Card(int index) : index_(index) {
+  int count = 0;
+  check(cudaGetDeviceCount(&count), "looking for GPUs");
+  if (index >= count)
+    refuse("--device cuda:{}: only {} GPUs are visible; use cuda:0 to cuda:{}", index, count, count - 1);
+  used_by_all_ = memory_meter(index);
+  if (used_by_all_) used_by_others_ = used_by_all_();
+  check(cudaSetDevice(index), "choosing the GPU");
+  check(cudaGetDeviceProperties(&properties_, index), "asking about the GPU");
+}
+
+MemoryUse Card::memory() const {
+  size_t free = 0;
+  size_t total = 0;
+  check(cudaMemGetInfo(&free, &total), "asking for the free memory");
+  return {static_cast<int64_t>(free),
+          used_by_all_ ? used_by_all_() - used_by_others_ : static_cast<int64_t>(total - free)};
+}
+
+double Card::peak_flops(Precision precision) const {
+  constexpr double kHopperRatedClock = 1.83e9;  // what its data sheet assumes
+  int kilohertz = 0;
+  check(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrClockRate, index_), "asking for the clock");
+  const double clock = capability() == 90 ? std::min(1e3 * kilohertz, kHopperRatedClock) : 1e3 * kilohertz;
+  const double plain = capability() >= 70 && capability() <= 80 ? 128 : 256;
+  double per_cycle = tensor_flops_per_cycle(
+      capability(), std::string_view(properties_.name).find("GeForce") != std::string_view::npos);
+  if (precision == Precision::tf32) per_cycle /= 2;
+  if (precision == Precision::fp8) per_cycle *= 2;
+  if (precision == Precision::fp32 || per_cycle == 0) per_cycle = plain;
+  return per_cycle * properties_.multiProcessorCount * clock;
+}
+
+}  // namespace lmsmith::cuda

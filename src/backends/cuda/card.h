@@ -1,0 +1,32 @@
+// Facts about one GPU.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <functional>
+
+#include "ops/backend.h"
+
+namespace lmsmith::cuda {
+
+class Card {
+ public:
+  // Makes this the process's device. No other is touched.
+  explicit Card(int index);
+
+  const cudaDeviceProp& properties() const { return properties_; }
+  int capability() const { return 10 * properties_.major + properties_.minor; }
+  MemoryUse memory() const;
+  double peak_flops(Precision precision) const;
+
+ private:
+  int index_;
+  cudaDeviceProp properties_{};
+  std::function<int64_t()> used_by_all_;  // the driver's count; empty where it cannot be asked
+  int64_t used_by_others_ = 0;
+};
+
+// The compute capability that the kernels now loaded were compiled for, which may be below the card's.
+int compiled_capability();
+
+}  // namespace lmsmith::cuda

@@ -1,0 +1,52 @@
+#include "backends/cuda/context.h"
+
+#include <algorithm>
+
+#include "core/fail.h"
+#include "core/portable.h"
+#include "ops/planner.h"
+
+namespace lmsmith::cuda {
+namespace {
+
+constexpr int kWarp = 32;
+constexpr int kDefaultSharedBytes = 48 * 1024;
+
+const char* remedy_for(cudaError_t status) {
+  if (status == cudaErrorMemoryAllocation) return "free the GPU of other programs, or set a lower --memory-limit";
+  return "`lmsmith doctor` checks the driver, the card and this build";
+}
+
+}  // namespace
+
+void check(cudaError_t status, const char* what) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the next launch would be blamed
+  fail("CUDA failed while {}: {}; {}", what, cudaGetErrorString(status), remedy_for(status));
+}
+
+unsigned Fit::blocks_for(int64_t items) const { return std::clamp<int64_t>(ceil_div(items, threads), 1, blocks); }
+
+Fit fit_kernel(const Context& context, const void* kernel, int64_t threads, int shared_bytes,
+               int shared_bytes_per_thread) {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+  const int most = std::min(attributes.maxThreadsPerBlock, context.max_block) / kWarp * kWarp;
+  const auto fitted = static_cast<int>(std::clamp<int64_t>(round_up(threads, kWarp), kWarp, most));
+  const int shared = shared_bytes + fitted * shared_bytes_per_thread;
+  if (shared + attributes.sharedSizeBytes > kDefaultSharedBytes && shared > attributes.maxDynamicSharedSizeBytes) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared), "reserving shared memory");
+  }
+  int resident = 0;
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, fitted, shared), "sizing a launch");
+  return {fitted, int64_t{std::max(resident, 1)} * context.abilities.multiprocessors};
+}
+
+Tensor ScratchPieces::take_bytes(int64_t bytes) {
+  if (bytes == 0) return {};
+  if (used_ + bytes > scratch_.bytes())
+    fail("a kernel needs {} bytes of scratch, but {} were planned", used_ + bytes, scratch_.bytes());
+  return scratch_.slice(std::exchange(used_, round_up(used_ + bytes, kBufferAlignment)), bytes);
+}
+
+}  // namespace lmsmith::cuda

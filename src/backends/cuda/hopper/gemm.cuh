@@ -1,0 +1,233 @@
+// A matrix product whose epilogue is free.
+//
+// With 768 terms a sum, an activation takes a third as long as the product, and libraries run the two in turn. Here a
+// block stays resident, and two warpgroups take 128 x 192 tiles alternately: while one has the tensor cores, the other
+// finishes its tile. A third feeds both through a ring of stages. Blocks come in pairs that work on the same columns,
+// and each fetches half of B for both.
+//
+// An Epilogue is made for each tile by each warp, which owns 32 rows, before the product starts:
+//   Epilogue(const Arguments&, const WarpPlace&);
+//   float2 adjust(float2 sums, int quarter, int col);   two neighbours, before they are rounded to bf16
+//   void finish(int piece);                             the rounded 32 x 64 piece is in shared memory
+//   void end();
+#pragma once
+
+#include "backends/cuda/hopper/ptx.cuh"
+
+namespace lmsmith::cuda::hopper {
+
+enum class Inputs : uint8_t {
+  bf16,         // B is stored [n, k]
+  bf16_by_row,  // B is stored [k, n]
+  e4m3,
+  e5m2,  // A; B is e4m3
+};
+
+constexpr int kTileRows = 128;
+constexpr int kTileCols = kHopperTileCols;
+constexpr int kPieceCols = 64;
+constexpr int kPieces = kTileCols / kPieceCols;
+constexpr int kStages = 4;
+constexpr int kTileBytesA = kTileRows * kSwizzleBytes;
+constexpr int kTileBytesB = kTileCols * kSwizzleBytes;
+constexpr int kStageBytes = kTileBytesA + kTileBytesB;
+constexpr int kPieceBytes = kHopperWarpRows * kSwizzleBytes;
+constexpr int kRoomBytes = 2 * kPieceBytes;  // a warp's: the piece, and as much again for the epilogue
+constexpr int kGemmSharedBytes = 1024 + kStages * kStageBytes + 8 * kRoomBytes + 2 * kStages * 8;
+
+struct GemmShape {
+  int m, n, k;
+
+  LMSMITH_HOST_DEVICE int pairs_down() const { return (m + 2 * kTileRows - 1) / (2 * kTileRows); }
+  LMSMITH_HOST_DEVICE int tiles_across() const { return (n + kTileCols - 1) / kTileCols; }
+  LMSMITH_HOST_DEVICE int jobs() const { return pairs_down() * tiles_across(); }
+
+  // The corner of this block's tile. Jobs go down a band of rows and then across, so that the band stays in the cache.
+  __device__ int2 corner(int job) const {
+    constexpr int kBand = 8;
+    const int top = job / (kBand * tiles_across()) * kBand;
+    const int height = min(kBand, pairs_down() - top);
+    const int within = job - top * tiles_across();
+    return {(2 * (top + within % height) + static_cast<int>(blockIdx.x % 2)) * kTileRows, within / height * kTileCols};
+  }
+};
+
+struct WarpPlace {
+  GemmShape shape;
+  int row, col;
+  uint32_t room;
+
+  // In `adjust`, a lane has one row of each quarter of the warp's.
+  __device__ int row_in(int quarter) const { return row + 8 * quarter + lane() / 4; }
+
+  // In `finish`, it has eight rows of eight columns.
+  __device__ int first_row() const { return row + lane() / 8 * 8; }
+  __device__ int first_col(int piece) const { return col + piece * kPieceCols + lane() % 8 * kPack; }
+  __device__ uint32_t slot(int i) const { return room + (lane() / 8 * 8 + i) * kSwizzleBytes + (lane() % 8 ^ i) * 16; }
+};
+
+// A place in the ring of stages.
+struct Ring {
+  uint32_t start;
+  uint32_t count;
+
+  __device__ uint32_t a() const { return start + count % kStages * kStageBytes; }
+  __device__ uint32_t b() const { return a() + kTileBytesA; }
+  __device__ uint32_t room(int warp) const { return start + kStages * kStageBytes + warp * kRoomBytes; }
+  __device__ Barrier filled() const { return {room(8) + count % kStages * 8}; }
+  __device__ Barrier emptied() const { return {filled().address + kStages * 8}; }
+  __device__ uint32_t parity() const { return count / kStages % 2; }
+};
+
+LMSMITH_HOST_DEVICE constexpr int stage_depth(Inputs inputs) { return inputs >= Inputs::e4m3 ? 128 : 64; }
+
+#define LMSMITH_PRODUCT_192(types, flags)                                                                   \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n192" types " {" LMSMITH_NAMES_96 "}, %96, %97, " flags ";" \
+               : LMSMITH_SUMS_32(sums, 0), LMSMITH_SUMS_32(sums, 32), LMSMITH_SUMS_32(sums, 64)             \
+               : "l"(a), "l"(b))
+
+template <Inputs kInputs>
+__device__ void add_product(float (&sums)[96], uint64_t a, uint64_t b) {
+  if constexpr (kInputs == Inputs::bf16) LMSMITH_PRODUCT_192("k16.f32.bf16.bf16", "1, 1, 1, 0, 0");
+  if constexpr (kInputs == Inputs::bf16_by_row) LMSMITH_PRODUCT_192("k16.f32.bf16.bf16", "1, 1, 1, 0, 1");
+  if constexpr (kInputs == Inputs::e4m3) LMSMITH_PRODUCT_192("k32.f32.e4m3.e4m3", "1, 1, 1");
+  if constexpr (kInputs == Inputs::e5m2) LMSMITH_PRODUCT_192("k32.f32.e5m2.e4m3", "1, 1, 1");
+}
+
+template <Inputs kInputs>
+__device__ void feed(Ring ring, const CUtensorMap& a, const CUtensorMap& b, const GemmShape& shape) {
+  const int half = static_cast<int>(blockIdx.x % 2);
+  for (int job = static_cast<int>(blockIdx.x / 2); job < shape.jobs(); job += static_cast<int>(gridDim.x / 2)) {
+    const int2 corner = shape.corner(job);
+    for (int k = 0; k < shape.k; k += stage_depth(kInputs), ++ring.count) {
+      ring.emptied().wait(ring.parity() ^ 1);
+      ring.filled().arrive_expecting(kStageBytes);
+      load_box(ring.a(), a, k, corner.x, ring.filled());
+      if constexpr (kInputs == Inputs::bf16_by_row) {
+        for (int box = 0; box < kPieces; ++box) {
+          load_box_for_both(ring.b() + (2 * box + half) * 32 * kSwizzleBytes, b, corner.y + box * kPieceCols,
+                            k + 32 * half, ring.filled());
+        }
+      } else {
+        load_box_for_both(ring.b() + half * kTileBytesB / 2, b, k, corner.y + half * kTileCols / 2, ring.filled());
+      }
+    }
+  }
+}
+
+// The two 64-row products take alternate groups of eight rows, which leaves each warp with 32 rows in a run.
+template <Inputs kInputs>
+__device__ void multiply_stage(float (&sums)[2][96], const Ring& ring) {
+  constexpr bool kByRow = kInputs == Inputs::bf16_by_row;
+  const uint64_t a = describe_tile(ring.a(), 2048);
+  const uint64_t b = describe_tile(ring.b(), 1024, kByRow ? 64 * kSwizzleBytes : 16);
+  begin_products();
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {  // descriptors count 16 bytes
+    add_product<kInputs>(sums[0], a + 2 * step, b + (kByRow ? 128 : 2) * step);
+    add_product<kInputs>(sums[1], a + 2 * step + 64, b + (kByRow ? 128 : 2) * step);
+  }
+  commit_products();
+}
+
+template <class Epilogue>
+__device__ void finish_tile(const float (&sums)[2][96], Epilogue& epilogue, const WarpPlace& place) {
+  // Rounding first frees half the registers for the rest.
+  uint32_t rounded[kTileCols / 8][4];
+#pragma unroll
+  for (int group = 0; group < kTileCols / 8; ++group) {
+#pragma unroll
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      const float* pair = &sums[quarter % 2][4 * group + quarter / 2 * 2];
+      const float2 adjusted = epilogue.adjust({pair[0], pair[1]}, quarter, 8 * group);
+      rounded[group][quarter] = round_pair(adjusted.x, adjusted.y);
+    }
+  }
+#pragma unroll 1
+  for (int piece = 0; piece < kPieces; ++piece) {
+    __syncwarp();
+#pragma unroll
+    for (int group = 0; group < kTileCols / 8; ++group) {
+      if (group / 8 == piece)
+        store_matrices(place.room + lane() * kSwizzleBytes + (group % 8 ^ lane() % 8) * 16, rounded[group]);
+    }
+    __syncwarp();
+    epilogue.finish(piece);
+  }
+  epilogue.end();
+}
+
+template <Inputs kInputs, class Epilogue>
+__device__ void compute(Ring ring, int warp, const GemmShape& shape, const typename Epilogue::Arguments& arguments) {
+  const int team = warp / 4;
+  const int pairs = static_cast<int>(gridDim.x / 2);
+  const int stages = (shape.k + stage_depth(kInputs) - 1) / stage_depth(kInputs);
+  const auto release_previous = [&] {
+    if (lane() < 2) Ring{ring.start, ring.count - 1}.emptied().arrive_in(lane());
+  };
+  ring.count = team * stages;
+  for (int job = static_cast<int>(blockIdx.x / 2) + team * pairs; job < shape.jobs(); job += 2 * pairs) {
+    const int2 corner = shape.corner(job);
+    const WarpPlace place{shape, corner.x + warp % 4 * static_cast<int>(kHopperWarpRows), corner.y, ring.room(warp)};
+    Epilogue epilogue(arguments, place);
+    float sums[2][96] = {};
+    pin(sums[0]);
+    pin(sums[1]);
+    if (job >= pairs) await_turn(1 + team);
+#pragma unroll 1
+    for (int stage = 0; stage < stages; ++stage, ++ring.count) {
+      ring.filled().wait(ring.parity());
+      multiply_stage<kInputs>(sums, ring);
+      await_products<1>();
+      if (stage > 0) release_previous();
+    }
+    if (job + pairs < shape.jobs()) give_turn(2 - team);
+    await_products<0>();
+    pin(sums[0]);
+    pin(sums[1]);
+    release_previous();
+    ring.count += stages;  // the other team's
+    finish_tile(sums, epilogue, place);
+  }
+}
+
+template <Inputs kInputs, class Epilogue>
+__global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(3 * kWarpgroup, 1)
+    gemm_kernel(const __grid_constant__ CUtensorMap a, const __grid_constant__ CUtensorMap b, const GemmShape shape,
+                const __grid_constant__ typename Epilogue::Arguments arguments) {
+  const Ring ring{shared_start(), 0};
+  if (threadIdx.x < kStages) {
+    Ring{ring.start, threadIdx.x}.filled().init(1);
+    Ring{ring.start, threadIdx.x}.emptied().init(8);  // a team's warps, in both blocks
+    publish_barriers();
+  }
+  sync_cluster();
+  if (const int warp = uniform_warp(); warp < 4) {
+    give_up_registers<24>();
+    if (threadIdx.x == 0) feed<kInputs>(ring, a, b, shape);
+  } else {
+    claim_registers<240>();
+    compute<kInputs, Epilogue>(ring, warp - 4, shape, arguments);
+  }
+  sync_cluster();  // the other block may still arrive at this one's barriers
+}
+
+template <Inputs kInputs, class Epilogue>
+void launch_gemm(const Context& context, const Tensor& a, const Tensor& b,
+                 const typename Epilogue::Arguments& arguments) {
+  constexpr bool kByRow = kInputs == Inputs::bf16_by_row;
+  static constexpr auto kKernel = gemm_kernel<kInputs, Epilogue>;
+  static const int resident_pairs = [] {
+    check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kGemmSharedBytes),
+          "reserving shared memory");
+    const cudaLaunchConfig_t config{2, 3 * kWarpgroup, kGemmSharedBytes};
+    int clusters = 0;
+    check(cudaOccupancyMaxActiveClusters(&clusters, kKernel, &config), "sizing a launch");
+    return std::max(clusters, 1);
+  }();
+  const GemmShape shape{static_cast<int>(a.rows), static_cast<int>(kByRow ? b.cols : b.rows), static_cast<int>(a.cols)};
+  launch(context, kKernel, {dim3(2 * std::min(resident_pairs, shape.jobs())), 3 * kWarpgroup, kGemmSharedBytes},
+         tensor_map(a, kTileRows), tensor_map(b, kByRow ? 32 : kTileCols / 2), shape, arguments);
+}
+
+}  // namespace lmsmith::cuda::hopper

@@ -1,0 +1,152 @@
+// Hopper's instructions, as functions: barriers, the tensor copy engine and warpgroup products.
+#pragma once
+
+#include <cuda.h>
+
+#include "backends/cuda/device.cuh"
+
+namespace lmsmith::cuda::hopper {
+
+constexpr int kWarpgroup = 128;
+constexpr int kSwizzleBytes = 128;  // a row of every tile in shared memory
+
+// Shared memory is named by 32-bit addresses throughout. Swizzled tiles must start on 1024 bytes.
+__device__ inline uint32_t shared_start() {
+  extern __shared__ uint4 shared[];
+  return (static_cast<uint32_t>(__cvta_generic_to_shared(shared)) + 1023) & ~1023U;
+}
+
+// The compiler then knows that all lanes agree, and keeps what follows from it in uniform registers.
+__device__ inline int uniform_warp() { return __shfl_sync(kAllLanes, warp(), 0); }
+
+// A barrier in shared memory, which counts arrivals and the copy engine's bytes.
+struct Barrier {
+  uint32_t address;
+
+  __device__ void init(int arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals));
+  }
+  __device__ void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
+  __device__ void arrive_expecting(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  }
+  // At the same barrier of another block in the cluster.
+  __device__ void arrive_in(int block) const {
+    asm volatile(
+        "{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;"
+        "  mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(address),
+        "r"(block)
+        : "memory");
+  }
+  // Until the phase of this parity has ended. On a new barrier, parity 1 has.
+  __device__ void wait(uint32_t parity) const {
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+        "  @!done bra again; }" ::"r"(address),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+__device__ inline void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+__device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// Named barriers between two warpgroups.
+__device__ inline void await_turn(int id) { asm volatile("bar.sync %0, 256;" ::"r"(id) : "memory"); }
+__device__ inline void give_turn(int id) { asm volatile("bar.arrive %0, 256;" ::"r"(id) : "memory"); }
+
+template <int kRegisters>
+__device__ void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+template <int kRegisters>
+__device__ void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// For boxes of `box_rows` rows of 128 bytes, swizzled. What lies outside the matrix reads as zeros.
+CUtensorMap tensor_map(const Tensor& matrix, int box_rows);
+
+__device__ inline void load_box(uint32_t to, const CUtensorMap& map, int col, int row, Barrier arrived) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
+          to),
+      "l"(&map), "r"(col), "r"(row), "r"(arrived.address)
+      : "memory");
+}
+
+// To the same place, and barrier, in both blocks of a cluster.
+__device__ inline void load_box_for_both(uint32_t to, const CUtensorMap& map, int col, int row, Barrier arrived) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
+      "l"(&map), "r"(col), "r"(row), "r"(arrived.address), "h"(uint16_t{3})
+      : "memory");
+}
+
+// One thread's 16 bytes, or zeros, without passing through registers.
+__device__ inline void copy_async(uint32_t to, const void* from, bool present) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0) : "memory");
+}
+__device__ inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+__device__ inline Pack<Bf16> load_shared(uint32_t from) {
+  Pack<Bf16> pack;
+  auto& words = reinterpret_cast<uint4&>(pack);
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(from)
+               : "memory");
+  return pack;
+}
+
+// Four 8 x 8 matrices as the tensor cores hold them. Lane l names where row l % 8 of matrix l / 8 goes.
+__device__ inline void store_matrices(uint32_t to, const uint32_t (&words)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+__device__ inline uint32_t round_pair(float low, float high) {
+  const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
+// A swizzled operand of a product. Groups of eight rows are `group_bytes` apart; where the summed dimension runs down
+// the rows, each further 64 columns are a box `box_bytes` on.
+__device__ inline uint64_t describe_tile(uint32_t start, uint32_t group_bytes = 1024, uint32_t box_bytes = 16) {
+  return uint64_t{1} << 62 | uint64_t{group_bytes >> 4} << 32 | (box_bytes >> 4) << 16 | (start & 0x3ffff) >> 4;
+}
+
+__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int kLeft>
+__device__ void await_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLeft) : "memory");
+}
+
+// Keeps the compiler from moving uses of these registers across the waits above.
+template <int N>
+__device__ void pin(float (&sums)[N]) {
+#pragma unroll
+  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+}
+
+// clang-format off
+#define LMSMITH_SUMS_8(d, i) \
+  "+f"((d)[i]), "+f"((d)[(i) + 1]), "+f"((d)[(i) + 2]), "+f"((d)[(i) + 3]), \
+  "+f"((d)[(i) + 4]), "+f"((d)[(i) + 5]), "+f"((d)[(i) + 6]), "+f"((d)[(i) + 7])
+#define LMSMITH_SUMS_32(d, i) \
+  LMSMITH_SUMS_8(d, i), LMSMITH_SUMS_8(d, (i) + 8), LMSMITH_SUMS_8(d, (i) + 16), LMSMITH_SUMS_8(d, (i) + 24)
+#define LMSMITH_NAMES_32 \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define LMSMITH_NAMES_64 LMSMITH_NAMES_32 ", " \
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define LMSMITH_NAMES_96 LMSMITH_NAMES_64 ", " \
+  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
+  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+// clang-format on
+
+}  // namespace lmsmith::cuda::hopper

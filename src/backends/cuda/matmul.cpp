@@ -1,0 +1,22 @@
+// Chooses the kernel for a matrix product.
+#include "backends/cuda/blas.h"
+#include "backends/cuda/hopper/kernels.h"
+
+namespace lmsmith::cuda {
+namespace {
+
+void multiply(const Matmul& op, Context& context) {
+  if constexpr (hopper::kBuilt) {
+    if (hopper_takes(context.abilities, op)) return hopper::multiply(op, context);
+  }
+  context.blas->multiply(op, context.scratch, context);
+}
+
+}  // namespace
+
+void add_matmul_kernels(Kernels& kernels) {
+  kernels.add(multiply);
+  if constexpr (hopper::kBuilt) kernels.add(hopper::head_gradient);
+}
+
+}  // namespace lmsmith::cuda

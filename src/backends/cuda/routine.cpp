@@ -1,0 +1,90 @@
+#include "backends/cuda/routine.h"
+
+#include <nvtx3/nvToolsExt.h>
+
+#include "backends/cuda/blas.h"
+#include "backends/cuda/handles.h"
+
+namespace lmsmith::cuda {
+namespace {
+
+using Graph = Handle<cudaGraph_t, cudaGraphDestroy>;
+using GraphInstance = Handle<cudaGraphExec_t, cudaGraphExecDestroy>;
+
+GraphInstance capture(cudaStream_t stream, const std::function<void()>& launch) {
+  // Relaxed, because libraries load their kernels on first use.
+  check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "capturing a graph");
+  cudaGraph_t captured = nullptr;
+  try {
+    launch();
+  } catch (...) {
+    cudaStreamEndCapture(stream, &captured);
+    const Graph abandoned(captured);
+    throw;
+  }
+  check(cudaStreamEndCapture(stream, &captured), "capturing a graph");
+  const Graph graph(captured);
+  cudaGraphExec_t instance = nullptr;
+  check(cudaGraphInstantiateWithFlags(&instance, captured, 0), "instantiating a graph");
+  return GraphInstance(instance);
+}
+
+class GraphRoutine final : public Runnable {
+ public:
+  GraphRoutine(Ops ops, const Kernels& kernels, const Context& context, const RunOptions& options)
+      : ops_(std::move(ops)), context_(context), options_(options) {
+    for (const Op& op : ops_) kernels_.push_back(&kernels.find(op, "the GPU"));
+  }
+
+  void run() override {
+    tune_once();
+    const auto launch_all = [&] {
+      for (size_t i = 0; i < ops_.size(); ++i) launch(i);
+    };
+    if (!options_.graph) return launch_all();
+    if (!graph_) graph_ = capture(context_.stream, launch_all);
+    check(cudaGraphLaunch(graph_.get(), context_.stream), "launching a graph");
+  }
+
+  std::vector<double> run_timed() override {
+    tune_once();
+    Stopwatch stopwatch(context_.stream);
+    for (size_t i = 0; i < ops_.size(); ++i) {
+      nvtxRangePushA(std::string(ops_[i].name()).c_str());
+      launch(i);
+      nvtxRangePop();
+      stopwatch.lap();
+    }
+    return stopwatch.laps();
+  }
+
+ private:
+  void launch(size_t i) {
+    context_.scratch = ops_[i].scratch;
+    (*kernels_[i])(ops_[i], context_);
+  }
+
+  void tune_once() {
+    if (!std::exchange(options_.tune, false)) return;
+    for (const Op& op : ops_) {
+      const auto* product = op.as<Matmul>();
+      if (product != nullptr && !hopper_takes(context_.abilities, *product))
+        context_.blas->tune(*product, op.scratch, context_);
+    }
+  }
+
+  Ops ops_;
+  std::vector<const Kernels::Kernel*> kernels_;
+  Context context_;
+  RunOptions options_;
+  GraphInstance graph_;
+};
+
+}  // namespace
+
+std::unique_ptr<Runnable> make_routine(Ops ops, const Kernels& kernels, const Context& context,
+                                       const RunOptions& options) {
+  return std::make_unique<GraphRoutine>(std::move(ops), kernels, context, options);
+}
+
+}  // namespace lmsmith::cuda

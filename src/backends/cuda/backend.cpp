@@ -69,7 +69,8 @@ std::unique_ptr<CudnnAttention> open_cudnn(cudaStream_t stream) {
 
 std::vector<Precision> precisions_for(int capability) {
   std::vector precisions{Precision::fp32};
-  if (capability >= 80) precisions.insert(precisions.end(), {Precision::tf32, Precision::bf16});
+  if (capability >= 80) precisions.push_back(Precision::tf32);
+  if (capability >= 80) precisions.push_back(Precision::bf16);
   if (capability >= 70) precisions.push_back(Precision::fp16);
   if (capability >= 89) precisions.push_back(Precision::fp8);
   return precisions;

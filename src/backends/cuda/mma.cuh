@@ -94,15 +94,13 @@ __device__ void tensor_core_step(WarpTile<kGroups>& sums, Factor<T, kTransposeA>
 template <class T, bool kTransposeA, bool kTransposeB, int kGroups>
 __device__ void warp_product(WarpTile<kGroups>& sums, Factor<T, kTransposeA> a, Factor<T, kTransposeB> b, int depth,
                              [[maybe_unused]] bool tf32) {
+  const bool rounded = has_tensor_cores<T>() && (sizeof(T) < sizeof(float) || tf32);
   if constexpr (has_tensor_cores<T>()) {
-    if (sizeof(T) < sizeof(float) || tf32) {
 #pragma unroll 2
-      for (int k = 0; k < depth; k += 8) tensor_core_step(sums, a, b, k);
-      return;
-    }
+    for (int k = 0; rounded && k < depth; k += 8) tensor_core_step(sums, a, b, k);
   }
 #pragma unroll 4
-  for (int k = 0; k < depth; ++k) {
+  for (int k = 0; !rounded && k < depth; ++k) {
     const float rows[2] = {static_cast<float>(a(sums.row(0), k)), static_cast<float>(a(sums.row(1), k))};
     sums.for_each([&](float& sum, int half, int col) { sum = fmaf(rows[half], static_cast<float>(b(col, k)), sum); });
   }

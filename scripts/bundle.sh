@@ -2,24 +2,17 @@
 # Packs a finished build into BUILD/lmsmith-bundle.tar.xz: the program, its modules, the test programs and the libraries
 # that they need, stripped and able to run from any folder. The host supplies CUDA, cuDNN, NCCL and MPI.
 #
-#   scripts/bundle.sh [--no-onednn] [--no-tests] BUILD
+#   scripts/bundle.sh [--no-tests] BUILD
 set -euo pipefail
 shopt -s nullglob
 
 readonly limit=$((40 << 20))
 readonly from_host='^(ld-linux|lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so|lib(cu|nv|nccl|mpi))'
 
-onednn=true tests=true
-while [[ ${1-} == --* ]]; do
-  case $1 in
-    --no-onednn) onednn=false ;;
-    --no-tests) tests=false ;;
-    *) break ;;
-  esac
-  shift
-done
+tests=true
+if [[ ${1-} == --no-tests ]]; then tests=false && shift; fi
 if (($# != 1)) || [[ ! -f $1/CMakeCache.txt ]]; then
-  echo "usage: $0 [--no-onednn] [--no-tests] BUILD, where BUILD is a CMake build folder" >&2
+  echo "usage: $0 [--no-tests] BUILD, where BUILD is a CMake build folder" >&2
   exit 2
 fi
 build=$(realpath "$1")
@@ -43,15 +36,13 @@ add() {
 
 files=("$build"/lmsmit[h] "$build"/modules/*.so "$build"/bench/*_bench)
 if $tests; then files+=("$build"/tests/*_tests); fi
-for file in "${files[@]}"; do
-  if $onednn || [[ $(patchelf --print-needed "$file") != *libdnnl* ]]; then add "$file" "${file#"$build"/}"; fi
-done
+for file in "${files[@]}"; do add "$file" "${file#"$build"/}"; done
 
 archive=$build/lmsmith-bundle.tar.xz
 tar -C "$scratch" -c lmsmith-bundle | xz -2 --threads=0 >"$archive"
 size=$(stat -c %s "$archive")
 echo "$archive: $(numfmt --to=iec-i --suffix=B "$size")"
 if ((size > limit)); then
-  echo "error: the bundle is over $((limit >> 20)) MiB; --no-onednn and --no-tests make it smaller" >&2
+  echo "error: the bundle is over $((limit >> 20)) MiB; --no-tests makes it smaller" >&2
   exit 1
 fi

@@ -10,9 +10,9 @@ optional=() # the job goes on without these
 for job in "$@"; do
   case $job in
     build)
-      needed+=(g++ cmake ninja-build pkg-config libfmt-dev nlohmann-json3-dev libcli11-dev libpcre2-dev zlib1g-dev
+      needed+=(g++ cmake ninja-build libfmt-dev nlohmann-json3-dev libcli11-dev zlib1g-dev
         libtomlplusplus-dev libzstd-dev libxxhash-dev libhwy-dev libgtest-dev libgmock-dev)
-      optional+=(ccache libdnnl-dev libcurl4-openssl-dev libbenchmark-dev)
+      optional+=(ccache libcurl4-openssl-dev libbenchmark-dev)
       # pip fetches the headers of cuDNN's front end.
       if command -v nvcc >/dev/null || [[ -x /usr/local/cuda/bin/nvcc ]]; then optional+=(python3-pip); fi
       ;;

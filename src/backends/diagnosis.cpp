@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "core/text.h"
 #include "core/units.h"
 
 namespace lmsmith {
@@ -14,8 +15,6 @@ using enum Problem::Effect;
 using Finding = std::optional<Problem>;
 
 constexpr Version kOldestCardOfCuda13{7, 5}, kOldestCardOfCuda12{5, 0}, kOldestCardWithCudnnAttention{8, 0};
-
-bool contains(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
 
 bool hidden_on_purpose(const Machine& m) { return m.visible_devices == "" || m.visible_devices == "-1"; }
 bool has_driver_installed(const Machine& m) { return m.system.device_files || m.system.wsl_driver; }

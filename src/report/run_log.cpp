@@ -6,6 +6,7 @@
 
 #include "core/fail.h"
 #include "core/json.h"
+#include "core/text.h"
 
 namespace lmsmith {
 namespace {
@@ -16,12 +17,6 @@ Bucket merge(const Bucket& earlier, Bucket later) {
   later.lowest = std::min(earlier.lowest, later.lowest);
   later.highest = std::max(earlier.highest, later.highest);
   return later;
-}
-
-std::string_view trim(std::string_view text) {
-  constexpr std::string_view kBlank = " \t\r";
-  text.remove_prefix(std::min(text.find_first_not_of(kBlank), text.size()));
-  return text.substr(0, text.find_last_not_of(kBlank) + 1);
 }
 
 // Calls `visit(line, number, ended)` for each line that is not blank. It reads rather than maps the file, which a
@@ -36,7 +31,7 @@ void for_each_line(const fs::path& file, const Visit& visit) {
     if (++number == 1 && line.starts_with(kByteOrderMark)) line.erase(0, kByteOrderMark.size());
     if (line.find('\0') != std::string::npos && number == 1)
       refuse("{} is not UTF-8 text; save it as UTF-8", file.string());
-    if (!trim(line).empty()) visit(trim(line), number, !in.eof());
+    if (!trimmed(line).empty()) visit(trimmed(line), number, !in.eof());
   }
 }
 
@@ -75,7 +70,7 @@ void read_settings(const fs::path& file, RunLog& run) {
   for_each_line(file, [&](std::string_view line, int64_t /*number*/, bool /*ended*/) {
     const size_t equals = line.find_first_of("=\"'#");
     if (equals != std::string_view::npos && line[equals] == '=') {
-      run.settings.emplace_back(trim(line.substr(0, equals)), trim(line.substr(equals + 1)));
+      run.settings.emplace_back(trimmed(line.substr(0, equals)), trimmed(line.substr(equals + 1)));
     } else if (!run.settings.empty() && !line.starts_with('#')) {
       run.settings.back().second.append(" ").append(line);  // a list goes on
     }

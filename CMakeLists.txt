@@ -12,7 +12,11 @@ include(Rooms)
 include(Cuda)
 
 # In order of dependency: a room may use only those before it.
-foreach(room core ops models optim hub tokenizer data formats backends dist engine report api cli)
+set(rooms core ops models optim hub tokenizer data formats backends dist engine api)
+if(PROJECT_IS_TOP_LEVEL) # a project that fetches this one wants only the library
+  list(APPEND rooms report cli)
+endif()
+foreach(room ${rooms})
   if(EXISTS ${PROJECT_SOURCE_DIR}/src/${room}/CMakeLists.txt)
     add_subdirectory(src/${room})
   endif()
@@ -23,4 +27,5 @@ if(LMSMITH_TESTS)
   add_subdirectory(tests)
 endif()
 
+include(Install)
 lmsmith_print_summary()

@@ -24,7 +24,9 @@ test: configure
 	$(call compile,$(BUILD))
 	ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --no-tests=error
 
-test-interop: all
+test-interop: configure
+	@scripts/setup.sh interop
+	$(call compile,$(BUILD))
 	tests/interop/run $(BUILD)/lmsmith
 
 lint: configure

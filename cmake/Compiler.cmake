@@ -12,6 +12,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 # The hot loops are vectorised by hand, so -O3 would only make the build slower.
 string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+add_compile_options($<$<CONFIG:>:-O2>) # inside a project that names no build type
 
 find_program(LMSMITH_CCACHE ccache)
 if(LMSMITH_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)

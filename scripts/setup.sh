@@ -2,7 +2,7 @@
 # Installs the Debian or Ubuntu packages that a job needs and the machine lacks. Where it may not, it prints the command
 # that would. It never installs a driver or the CUDA toolkit.
 #
-#   scripts/setup.sh build|demo|lint|package|mpi...
+#   scripts/setup.sh build|demo|lint|interop|package|mpi...
 set -euo pipefail
 
 needed=()
@@ -19,9 +19,10 @@ for job in "$@"; do
     demo) optional+=(dict-gcide) ;;
     lint) needed+=(clang-format-14 clang-tidy-22 clang-22 shellcheck jq python3-venv) ;;
     package) needed+=(patchelf xz-utils dpkg-dev file git) ;;
+    interop) optional+=(chromium) ;;
     mpi) needed+=(libopenmpi-dev openmpi-bin) ;;
     *)
-      echo "error: there is no job '$job'; choose from build, demo, lint, package and mpi" >&2
+      echo "error: there is no job '$job'; choose from build, demo, lint, interop, package and mpi" >&2
       exit 2
       ;;
   esac
@@ -34,7 +35,7 @@ fi
 
 present() {
   case $1 in
-    cmake | ccache | git | jq | patchelf | shellcheck) command -v "$1" ;;
+    cmake | ccache | chromium | git | jq | patchelf | shellcheck) command -v "$1" ;;
     ninja-build) command -v ninja ;;
     python3-pip) python3 -m pip --version ;;
     python3-venv) python3 -c 'import ensurepip' ;;

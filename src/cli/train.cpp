@@ -6,7 +6,7 @@
 #include "cli/train_flags.h"
 #include "core/log.h"
 #include "engine/launch.h"
-#include "engine/trainer.h"
+#include "lmsmith/train.h"
 
 namespace lmsmith {
 namespace {

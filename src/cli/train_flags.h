@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "cli/flags.h"
-#include "engine/train_options.h"
+#include "lmsmith/options.h"
 
 namespace lmsmith {
 

@@ -1,7 +1,7 @@
 // Every automatic choice of a run. They follow from the data's size and the kind of device, never from a clock.
 #pragma once
 
-#include "engine/train_options.h"
+#include "lmsmith/options.h"
 #include "models/model.h"
 
 namespace lmsmith {

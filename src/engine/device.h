@@ -4,15 +4,10 @@
 #include <memory>
 #include <string>
 
+#include "lmsmith/options.h"
 #include "ops/backend.h"
 
 namespace lmsmith {
-
-struct DeviceOptions {
-  std::string device = "auto";
-  int threads = 0;        // 0 for every usable core
-  std::string precision;  // empty for the device's fastest
-};
 
 struct Device {
   std::unique_ptr<Backend> backend;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/log.h"
-#include "engine/trainer.h"
+#include "lmsmith/train.h"
 
 namespace lmsmith {
 

@@ -6,7 +6,7 @@
 #include <variant>
 
 #include "core/file.h"
-#include "engine/train_options.h"
+#include "lmsmith/options.h"
 
 namespace lmsmith {
 

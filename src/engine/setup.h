@@ -4,8 +4,8 @@
 #include "data/corpus.h"
 #include "engine/device.h"
 #include "engine/fit.h"
-#include "engine/train_options.h"
 #include "formats/model_file.h"
+#include "lmsmith/options.h"
 #include "optim/schedule.h"
 
 namespace lmsmith {

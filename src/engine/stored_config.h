@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/file.h"
-#include "engine/train_options.h"
+#include "lmsmith/options.h"
 
 namespace lmsmith {
 

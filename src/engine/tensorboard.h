@@ -5,7 +5,8 @@
 #include <fstream>
 #include <string_view>
 
-#include "engine/trainer.h"
+#include "core/file.h"
+#include "lmsmith/train.h"
 
 namespace lmsmith {
 

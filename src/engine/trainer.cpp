@@ -1,5 +1,4 @@
-#include "engine/trainer.h"
-
+// Carries out `train`: from options to a run folder, step by step.
 #include <cmath>
 
 #include "core/fail.h"
@@ -11,6 +10,7 @@
 #include "engine/settings.h"
 #include "engine/step_cost.h"
 #include "formats/manifest.h"
+#include "lmsmith/train.h"
 
 namespace lmsmith {
 namespace {

@@ -1,10 +1,10 @@
 // A whole training run: from options to a run folder, or on from where that folder stopped.
 #pragma once
 
+#include <filesystem>
 #include <functional>
 
-#include "core/file.h"
-#include "engine/train_options.h"
+#include "lmsmith/options.h"
 
 namespace lmsmith {
 
@@ -36,7 +36,7 @@ struct TrainResult {
   int64_t steps = 0;  // of the whole run
   std::optional<double> loss, val_loss, val_bpb, best_val_loss;
   int64_t skipped = 0;  // steps whose gradient was not finite
-  fs::path checkpoint;
+  std::filesystem::path checkpoint;
 };
 
 // Bad options or data are InputErrors, thrown before anything is written.

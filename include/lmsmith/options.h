@@ -1,5 +1,4 @@
-// The settings of a training run. Each field is the flag of the same name, and one that is empty is chosen
-// automatically, or on resuming taken from the run.
+// Settings. Each field is the flag of the same name.
 #pragma once
 
 #include <cstdint>
@@ -9,6 +8,23 @@
 
 namespace lmsmith {
 
+struct DeviceOptions {
+  std::string device = "auto";
+  int threads = 0;        // 0 for every usable core
+  std::string precision;  // empty for the device's fastest
+};
+
+struct Sampling {
+  int64_t max_tokens = 256;
+  double temperature = 0.8;  // 0 is greedy
+  int64_t top_k = 0;         // 0 is no limit
+  double top_p = 0.95;
+  uint64_t seed = 0;
+
+  void check() const;  // a value out of range is an InputError
+};
+
+// A field that is empty is chosen automatically, or on resuming taken from the run.
 struct TrainOptions {
   using Text = std::optional<std::string>;
   using Count = std::optional<int64_t>;

@@ -1,0 +1,47 @@
+# What `cmake --install` lays out, and the packages made of it. The folders are fixed, because the program and the
+# library find their modules by relative paths; in return the whole tree can be moved.
+
+include(CMakePackageConfigHelpers)
+
+get_property(modules GLOBAL PROPERTY LMSMITH_MODULES)
+set_target_properties(${modules} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+if(TARGET lmsmith_cuda_module)
+  # The toolkit's libraries are often not on the loader's path.
+  foreach(property BUILD_RPATH INSTALL_RPATH)
+    set_property(TARGET lmsmith_cuda_module APPEND PROPERTY ${property} ${CUDAToolkit_LIBRARY_DIR} /usr/local/cuda/lib64)
+  endforeach()
+endif()
+install(TARGETS ${modules} DESTINATION lib/lmsmith)
+install(TARGETS lmsmith_library EXPORT lmsmith DESTINATION lib INCLUDES DESTINATION include)
+
+if(NOT PROJECT_IS_TOP_LEVEL)
+  return()
+endif()
+
+install(TARGETS lmsmith_cli DESTINATION bin)
+install(DIRECTORY include/lmsmith DESTINATION include PATTERN error.h EXCLUDE) # a link to the next
+install(FILES src/core/error.h DESTINATION include/lmsmith)
+install(FILES packaging/lmsmith.bash DESTINATION share/bash-completion/completions RENAME lmsmith)
+install(FILES README.md DESTINATION share/doc/lmsmith)
+install(DIRECTORY docs examples DESTINATION share/doc/lmsmith)
+install(DIRECTORY recipes DESTINATION share/lmsmith OPTIONAL)
+
+install(EXPORT lmsmith NAMESPACE lmsmith:: FILE lmsmith-config.cmake DESTINATION lib/cmake/lmsmith)
+write_basic_package_version_file(lmsmith-config-version.cmake COMPATIBILITY SameMinorVersion)
+install(FILES ${PROJECT_BINARY_DIR}/lmsmith-config-version.cmake DESTINATION lib/cmake/lmsmith)
+
+set(CPACK_GENERATOR TGZ)
+find_program(LMSMITH_SHLIBDEPS dpkg-shlibdeps)
+if(LMSMITH_SHLIBDEPS)
+  list(APPEND CPACK_GENERATOR DEB)
+endif()
+set(CPACK_PACKAGE_FILE_NAME lmsmith-${PROJECT_VERSION}-linux-${CMAKE_SYSTEM_PROCESSOR})
+set(CPACK_PACKAGE_CONTACT "The lmsmith project")
+set(CPACK_PACKAGE_DESCRIPTION "One program and a small C++ library, for CPUs and NVIDIA GPUs.")
+set(CPACK_STRIP_FILES ON)
+set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+set(CPACK_DEBIAN_PACKAGE_SECTION science)
+set(CPACK_DEBIAN_COMPRESSION_TYPE xz)
+set(CPACK_PROJECT_CONFIG_FILE ${PROJECT_SOURCE_DIR}/packaging/DebianDependencies.cmake)
+set(CPACK_LMSMITH_BUILD ${PROJECT_BINARY_DIR})
+include(CPack)

@@ -1,0 +1,50 @@
+// Using a trained model.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "lmsmith/options.h"
+
+namespace lmsmith {
+
+struct Evaluation {
+  double loss = 0;  // mean nats per token
+  double perplexity = 0;
+  int64_t tokens = 0;
+  std::optional<double> bits_per_byte;  // where the bytes are known
+};
+
+// Use one from one thread at a time.
+class LanguageModel {
+ public:
+  // `model` is a run folder, a checkpoint, a Hugging Face folder, a hub name or an llm.c .bin.
+  explicit LanguageModel(const std::string& model, const DeviceOptions& device = {});
+  LanguageModel(LanguageModel&&) noexcept;
+  LanguageModel& operator=(LanguageModel&&) noexcept;
+  ~LanguageModel();
+
+  // Text that spells a special token is ordinary text, and no token is added.
+  std::vector<int32_t> tokenize(std::string_view text) const;
+  std::string detokenize(std::span<const int32_t> ids) const;
+
+  // Over files, folders or globs, in windows of `seq` tokens; 0 is the model's context.
+  Evaluation evaluate(const std::vector<std::string>& data, int64_t seq = 0);
+
+  // The continuation, without the prompt. `on_text` gets each token's bytes as they come, which need not be whole
+  // characters, and returns false to end the text.
+  std::string generate(std::string_view prompt, const Sampling& sampling = {},
+                       const std::function<bool(std::string_view)>& on_text = {});
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace lmsmith

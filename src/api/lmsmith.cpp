@@ -1,0 +1,11 @@
+#include "lmsmith/lmsmith.h"
+
+#include "core/log.h"
+
+namespace lmsmith {
+
+const char* version() { return LMSMITH_VERSION; }
+
+void set_quiet(bool quiet) { set_log_threshold(quiet ? Severity::warning : Severity::notice); }
+
+}  // namespace lmsmith

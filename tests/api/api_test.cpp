@@ -1,0 +1,77 @@
+// The library as its users see it: through the public header and the shared library.
+#include <cmath>
+
+#include "lmsmith/lmsmith.h"
+#include "support/testing.h"
+
+namespace lmsmith {
+namespace {
+
+class Library : public testing::Test {
+ protected:
+  Library() {
+    std::string lines;
+    for (int line = 0; line < 100; ++line) lines += "abcdefg\n";
+    text_ = folder_.write("text.txt", lines);
+    setenv("LMSMITH_CACHE", (folder_ / "cache").c_str(), 1);
+    set_quiet(true);
+  }
+
+  TrainOptions options() const {
+    return {.data = {text_},
+            .layers = 1,
+            .width = 32,
+            .heads = 1,
+            .seq = 16,
+            .batch = 4,
+            .steps = 150,
+            .lr = 0.01,
+            .out = folder_ / "run",
+            .device = "cpu"};
+  }
+
+  TempFolder folder_;
+  std::string text_;
+};
+
+TEST_F(Library, TheCallbackSeesEachStepOnceAcrossAStopAndAResume) {
+  int64_t seen = 0;
+  const TrainHooks hooks{.on_step = [&](const StepMetrics& metrics) {
+    EXPECT_EQ(metrics.step, ++seen);
+    return metrics.step != 7;
+  }};
+  const TrainResult stopped = train(options(), hooks);
+  EXPECT_EQ(stopped.ending, Ending::stopped);
+  EXPECT_EQ(stopped.step, 7);
+  EXPECT_EQ(train(options(), hooks).ending, Ending::finished);
+  EXPECT_EQ(seen, 150);
+}
+
+TEST_F(Library, ATrainedModelScoresAndContinuesItsText) {
+  train(options());
+  LanguageModel model(folder_ / "run", {.device = "cpu"});
+  EXPECT_THAT(model.tokenize("ab"), testing::ElementsAre('a', 'b'));
+  EXPECT_EQ(model.detokenize(model.tokenize("ß語")), "ß語");
+
+  EXPECT_EQ(model.generate("a", {.max_tokens = 2, .temperature = 0}), "bc");
+  EXPECT_EQ(model.generate("def", {.max_tokens = 20, .temperature = 0}), "g\nabcdefg\nabcdefg\nab");
+  EXPECT_EQ(model.generate("a", {.temperature = 0}, [](std::string_view text) { return text != "d"; }), "bcd");
+
+  const Evaluation result = model.evaluate({text_});
+  EXPECT_EQ(result.tokens, 799);
+  EXPECT_LT(result.loss, 0.2);
+  EXPECT_NEAR(result.bits_per_byte.value(), result.loss / std::log(2), 1e-9);
+
+  EXPECT_THAT([&] { model.evaluate({text_}, 17); }, Refuses("17", "16"));
+  EXPECT_THAT([&] { model.evaluate({}); }, Refuses("data"));
+  EXPECT_THAT([&] { model.generate("a", {.temperature = -1}); }, Refuses("temperature"));
+}
+
+TEST_F(Library, BadInputCrossesTheBoundaryAsAnInputError) {
+  EXPECT_THAT([&] { train({.data = {folder_ / "gone.txt"}, .out = folder_ / "run", .device = "cpu"}); },
+              Refuses("gone.txt"));
+  EXPECT_THAT([&] { LanguageModel(folder_ / "gone", {.device = "cpu"}); }, Refuses("gone"));
+}
+
+}  // namespace
+}  // namespace lmsmith

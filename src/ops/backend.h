@@ -10,6 +10,8 @@
 
 namespace lmsmith {
 
+class Team;
+
 // What passes and the planner need to know of a back end. It touches no device, so a program can be planned for a
 // machine that is not this one.
 class Target {
@@ -79,6 +81,9 @@ class Backend {
 
   // The ops' tensors have their addresses. An op with no kernel here is an Error.
   virtual std::unique_ptr<Runnable> compile(Ops ops, Precision precision, const RunOptions& options) = 0;
+
+  // Lets routines hold collective ops. All ranks call it, before they compile, and the team outlives the back end.
+  virtual void join(Team& /*team*/) {}
 
   // Starts or stops an outside profiler's capture.
   virtual void set_profiling(bool /*on*/) {}

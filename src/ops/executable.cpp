@@ -21,11 +21,15 @@ Executable::Executable(Backend& backend, Program program, MemoryPlan plan, const
 
 std::byte* Executable::address_of(const Tensor& tensor) const {
   const Memory& arena = program_.buffers[tensor.buffer].space == Space::device ? device_arena_ : host_arena_;
-  return arena.get() + plan_.offsets[tensor.buffer] + tensor.offset;
+  return arena.get() + (plan_.offsets[tensor.buffer] + tensor.offset - program_.buffers[tensor.buffer].first);
 }
 
 void Executable::upload(const Tensor& tensor, const void* bytes) {
-  backend_.upload(address_of(tensor), bytes, tensor.bytes());
+  const Range part =
+      Range{tensor.offset, tensor.offset + tensor.bytes()}.within(program_.buffers[tensor.buffer].held());
+  if (part.size() == 0) return;
+  backend_.upload(address_of({.buffer = tensor.buffer, .offset = part.first}),
+                  static_cast<const std::byte*>(bytes) + (part.first - tensor.offset), part.size());
 }
 
 void Executable::download(const Tensor& tensor, void* bytes) {

@@ -19,7 +19,7 @@ class Executable {
   void run(int routine) { runnables_[routine]->run(); }
   std::vector<double> run_timed(int routine) { return runnables_[routine]->run_timed(); }
 
-  // `tensor.bytes()` bytes, as they are.
+  // `tensor.bytes()` bytes, as they are. Of a buffer that ranks share out, an upload keeps what this rank holds.
   void upload(const Tensor& tensor, const void* bytes);
   void download(const Tensor& tensor, void* bytes);
   // `tensor.size()` floats, converted.

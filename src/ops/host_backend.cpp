@@ -7,6 +7,7 @@
 #include "core/fail.h"
 #include "core/os.h"
 #include "core/units.h"
+#include "ops/collective.h"
 #include "ops/planner.h"
 
 namespace lmsmith {
@@ -55,7 +56,11 @@ void HostBackend::upload(void* to, const void* from, int64_t bytes) { std::memcp
 void HostBackend::download(void* to, const void* from, int64_t bytes) { std::memcpy(to, from, bytes); }
 
 std::unique_ptr<Runnable> HostBackend::compile(Ops ops, Precision /*precision*/, const RunOptions& /*options*/) {
-  return std::make_unique<CallList>(std::move(ops), [this](const Op& op) { return prepare(op); });
+  return std::make_unique<CallList>(std::move(ops), [this](const Op& op) -> std::function<void()> {
+    // The host has no idle unit to do a collective on, so it is complete once it has started.
+    if (const auto* collective = op.as<Collective>()) return [this, collective] { team_->run_on_host(*collective); };
+    return op.as<Await>() != nullptr ? [] {} : prepare(op);
+  });
 }
 
 }  // namespace lmsmith

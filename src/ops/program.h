@@ -1,6 +1,7 @@
 // Everything that a device will do and hold, as data: buffers, and lists of ops on them.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <string>
 #include <vector>
@@ -15,12 +16,28 @@ enum class Purpose : uint8_t { weights, gradients, optimizer, state, activations
 
 enum class Space : uint8_t { device, host };  // on a GPU, host memory is pinned
 
+// The places from `first` up to `end`.
+struct Range {
+  int64_t first = 0;
+  int64_t end = 0;
+
+  int64_t size() const { return end - first; }
+  bool holds(int64_t place) const { return first <= place && place < end; }
+  // Empty where the two do not meet.
+  Range within(const Range& other) const {
+    return {std::clamp(first, other.first, other.end), std::clamp(end, other.first, other.end)};
+  }
+};
+
 struct Buffer {
   int64_t bytes = 0;
   Purpose purpose = Purpose::activations;
   Space space = Space::device;
   std::string initial;  // the first bytes of a lasting buffer, where they are not zeros
+  // Of a buffer that ranks share out, each holds `bytes` from here on. Tensors keep their offsets in the whole.
+  int64_t first = 0;
 
+  Range held() const { return {first, first + bytes}; }
   bool temporary() const { return purpose >= Purpose::activations; }
 };
 

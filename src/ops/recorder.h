@@ -24,6 +24,7 @@ struct Pass {
   bool accumulate = false;  // add to the gradients of an earlier micro-batch
   float dropout = 0;
   uint64_t seed = 0;
+  Range owned{0, INT64_MAX};  // the elements of the flat buffers that this rank updates
 };
 
 class Recorder {

@@ -11,6 +11,7 @@
 namespace lmsmith::cuda {
 
 class Blas;
+class Collectives;
 class CudnnAttention;
 
 // Throws an Error that names `what` was being done.
@@ -21,7 +22,8 @@ struct Context {
   Abilities abilities;
   int max_block = 1024;  // threads; lower only to test that kernels work at any size
   Blas* blas = nullptr;
-  CudnnAttention* cudnn = nullptr;  // null without cuDNN
+  CudnnAttention* cudnn = nullptr;     // null without cuDNN
+  Collectives* collectives = nullptr;  // null on a rank that is alone
 
   // Of the op that is being launched.
   Tensor scratch;

@@ -136,7 +136,7 @@ double measure_tile_flops(Units units) {
     multiply(product);
     best = std::min<std::chrono::duration<double>>(best, std::chrono::steady_clock::now() - began);
   }
-  return (units == Units::fp32 ? 2 : 4) * kRows * kTileColumns * kDepth / best.count();
+  return (units == Units::fp32 ? 2.0 : 4.0) * kRows * kTileColumns * kDepth / best.count();
 }
 
 }  // namespace lmsmith::cpu

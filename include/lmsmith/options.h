@@ -39,7 +39,7 @@ struct TrainOptions {
 
   Text model, init;
   Count layers, width, heads, kv_heads, hidden, vocab, seq;
-  Switch qk_norm, tied;
+  Switch qk_norm, tied, ternary;
 
   Count batch, steps, tokens;
   Number epochs;

@@ -120,6 +120,7 @@ ModelConfig choose_model(const TrainOptions& options, const Situation& situation
   model.kv_heads = options.kv_heads.value_or(0);
   model.hidden = options.hidden.value_or(0);
   model.qk_norm = options.qk_norm.value_or(!options.model);
+  model.ternary = options.ternary.value_or(false);
   model.tied = options.tied.value_or(false);
   if (model.family != "llama" && (model.qk_norm || (model.tied && model.family != "gpt2"))) {
     refuse("{} is for --model llama, not {}; leave it out", model.qk_norm ? "--qk-norm" : "--tied", model.family);

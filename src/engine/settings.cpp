@@ -26,7 +26,7 @@ constexpr Setting kSettings[] = {
     {data, "--raw", &O::raw, "take every file as plain bytes, with no conversion"},
     {data, "--allow-special", &O::allow_special, "read text that spells a special token as that token"},
 
-    {model, "--model NAME", &O::model, "a family, such as gpt2 or llama, or a preset, such as gpt2-124m"},
+    {model, "--model NAME", &O::model, "a family, such as llama or rwkv7, or a preset, such as gpt2-124m"},
     {model, "--init MODEL", &O::init, "start from this model's weights and tokenizer"},
     {model, "--layers N", &O::layers, "the number of blocks", 1, kLargestSize},
     {model, "--width N", &O::width, "the size of a token's vector", 1, kLargestSize},
@@ -37,9 +37,10 @@ constexpr Setting kSettings[] = {
     {model, "--seq N", &O::seq, "tokens a sequence, and a new model's context", 1, kLargestSize},
     {model, "--qk-norm", &O::qk_norm, "llama: normalise queries and keys, as Qwen3 does"},
     {model, "--tied", &O::tied, "llama: use the token embedding as the head"},
+    {model, "--ternary", &O::ternary, "linear layers whose weights take three values"},
 
     {training, "--batch N", &O::batch, "sequences an optimizer step", 1, kLargestSize},
-    {training, "--opt NAME", &O::opt, "adamw or muon"},
+    {training, "--opt NAME", &O::opt, "adamw, muon, sr4 (4-bit moments) or sr4w (4-bit weights too, with --ternary)"},
     {training, "--lr X", &O::lr, "the peak learning rate", 0, 1e38},
     {training, "--schedule NAME", &O::schedule, "cosine, linear, constant, wsd or trapezoid"},
     {training, "--warmup N", &O::warmup, "steps over which the rate rises to its peak", 0, kMostSteps},

@@ -51,7 +51,8 @@ TrainOptions shape_of(const ModelConfig& model) {
           .hidden = model.hidden,
           .vocab = model.vocab,
           .qk_norm = model.qk_norm,
-          .tied = model.tied};
+          .tied = model.tied,
+          .ternary = model.ternary};
 }
 
 void check_against(const TrainOptions& o, const Model& start) {

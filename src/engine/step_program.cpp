@@ -65,7 +65,8 @@ StepProgram build_step_program(const StepConfig& config, const Strategy& strateg
                    .program = {.precision = config.precision}};
   StepLayout& layout = step.layout;
   Program& program = step.program;
-  layout.parameters.allocate(program, true);
+  const bool packed = config.optimizer.kind == OptimizerKind::sr4w;
+  layout.parameters.allocate(program, true, packed ? std::optional(config.seed) : std::nullopt);
   layout.input = program.allocate_struct<StepInput>();
   layout.result = program.allocate_struct(StepResult{.loss_scale = first_loss_scale(config.precision)});
   layout.batch = TokenBatch::allocate(program, strategy.micro_batch, config.seq);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/passes/fp8.h"
+#include "ops/ternary_weights.h"
 
 namespace lmsmith {
 
@@ -15,7 +16,10 @@ TrainStep::TrainStep(Backend& backend, StepProgram program, const RunOptions& op
       ids_(layout_.batch.ids.size()) {}
 
 WeightSource TrainStep::weights() {
-  return [this](const Parameter& p, float* values) { executable_.read(p.in(layout_.parameters.master), values); };
+  return [this](const Parameter& p, float* values) {
+    if (p.ternary && layout_.parameters.levels) return read_levels(executable_, layout_.parameters, p, values);
+    executable_.read(p.in(layout_.parameters.master), values);
+  };
 }
 
 void TrainStep::set_counters(const StepCounters& counters) {

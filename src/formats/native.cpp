@@ -15,17 +15,22 @@ template <class T>
 using Setting = std::pair<const char*, T ModelConfig::*>;
 
 // A setting that is 0 or false is left out, so that a new one changes no older file.
-constexpr std::array<Setting<int64_t>, 8> kCounts{{{"layers", &ModelConfig::layers},
-                                                   {"width", &ModelConfig::width},
-                                                   {"vocab", &ModelConfig::vocab},
-                                                   {"context", &ModelConfig::context},
-                                                   {"heads", &ModelConfig::heads},
-                                                   {"kv_heads", &ModelConfig::kv_heads},
-                                                   {"head_size", &ModelConfig::head_size},
-                                                   {"hidden", &ModelConfig::hidden}}};
+constexpr std::array<Setting<int64_t>, 12> kCounts{{{"layers", &ModelConfig::layers},
+                                                    {"width", &ModelConfig::width},
+                                                    {"vocab", &ModelConfig::vocab},
+                                                    {"context", &ModelConfig::context},
+                                                    {"heads", &ModelConfig::heads},
+                                                    {"kv_heads", &ModelConfig::kv_heads},
+                                                    {"head_size", &ModelConfig::head_size},
+                                                    {"hidden", &ModelConfig::hidden},
+                                                    {"decay_rank", &ModelConfig::decay_rank},
+                                                    {"rate_rank", &ModelConfig::rate_rank},
+                                                    {"value_rank", &ModelConfig::value_rank},
+                                                    {"gate_rank", &ModelConfig::gate_rank}}};
 constexpr std::array<Setting<double>, 2> kNumbers{
     {{"norm_epsilon", &ModelConfig::norm_epsilon}, {"rope_base", &ModelConfig::rope_base}}};
-constexpr std::array<Setting<bool>, 2> kFlags{{{"tied", &ModelConfig::tied}, {"qk_norm", &ModelConfig::qk_norm}}};
+constexpr std::array<Setting<bool>, 3> kFlags{
+    {{"tied", &ModelConfig::tied}, {"qk_norm", &ModelConfig::qk_norm}, {"ternary", &ModelConfig::ternary}}};
 
 constexpr const char* kModelType = "lmsmith";
 

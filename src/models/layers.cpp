@@ -7,6 +7,7 @@
 #include "core/portable.h"
 #include "ops/matmul.h"
 #include "ops/norm.h"
+#include "ops/ternary.h"
 
 namespace lmsmith {
 namespace {
@@ -48,9 +49,11 @@ Tensor Layers::vocabulary_table(const std::string& name, Role role, const Init& 
 }
 
 Tensor Layers::linear(const std::string& name, const Tensor& x, int64_t outputs, const LinearOptions& options) const {
-  const Tensor weight = parameter({name + ".weight", outputs, x.cols, Role::matrix, options.init, options.parts});
+  Parameter matrix{name + ".weight", outputs, x.cols, Role::matrix, options.init, options.parts};
+  matrix.ternary = config_.ternary;
+  const Tensor weight = parameter(std::move(matrix));
   const Tensor bias = options.bias ? vector(name + ".bias", outputs, Init::constant(0)) : Tensor{};
-  return lmsmith::linear(recorder_, x, weight, bias);
+  return lmsmith::linear(recorder_, config_.ternary ? quantise_rows(recorder_, x) : x, weight, bias);
 }
 
 Tensor Layers::layer_norm(const std::string& name, const Tensor& x) const {

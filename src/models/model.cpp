@@ -6,7 +6,7 @@
 
 #include "core/fail.h"
 #include "core/portable.h"
-#include "models/layers.h"
+#include "models/rwkv.h"
 
 namespace lmsmith {
 namespace {
@@ -22,7 +22,8 @@ struct Family {
 };
 
 constexpr std::array kFamilies{Family{"gpt2", gpt2, false}, Family{"llama", llama, true},
-                               Family{"speedrun", speedrun, true}};
+                               Family{"speedrun", speedrun, true}, Family{"rwkv7", rwkv7, false},
+                               Family{"rwkvx", rwkvx, false}};
 
 struct Preset {
   std::string_view name;
@@ -106,6 +107,7 @@ ModelConfig completed(ModelConfig c) {
   check_range("--kv-heads", c.kv_heads, 0, kLargestDimension);
   check_range("the head size", c.head_size, 0, kLargestDimension);
   check_range("the feed-forward width", c.hidden, 0, kLargestDimension);
+  if (c.recurrent()) complete_rwkv(c);
   complete_heads(c, family.rotary);
 
   // Llama's layer has three matrices, and at this width about the parameters of the others' two.

@@ -23,7 +23,7 @@ struct RopeScaling {
 
 // All that decides what a set of weights computes. A 0 is filled in by `completed`.
 struct ModelConfig {
-  std::string family;  // gpt2, llama or speedrun
+  std::string family;  // gpt2, llama, speedrun, rwkv7 or rwkvx
   int64_t layers = 0;
   int64_t width = 0;
   int64_t vocab = 0;
@@ -37,7 +37,11 @@ struct ModelConfig {
   bool qk_norm = false;  // llama only, where it gives Qwen3's layout
   double rope_base = 0;
   std::optional<RopeScaling> rope_scaling;
+  bool ternary = false;                                                  // the blocks' linear layers
+  int64_t decay_rank = 0, rate_rank = 0, value_rank = 0, gate_rank = 0;  // of RWKV's low-rank pairs
 
+  // It carries a state from token to token, so it reads texts of any length, and `context` only records its training.
+  bool recurrent() const { return family.starts_with("rwkv"); }
   bool operator==(const ModelConfig&) const = default;
 };
 

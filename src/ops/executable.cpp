@@ -1,5 +1,7 @@
 #include "ops/executable.h"
 
+#include "ops/ternary_weights.h"
+
 namespace lmsmith {
 
 Executable::Executable(Backend& backend, Program program, MemoryPlan plan, const RunOptions& options)
@@ -61,6 +63,10 @@ void Executable::load(const Parameters& parameters, const WeightSource& source) 
   for (const Parameter& parameter : parameters.list()) {
     if (std::ssize(values) < parameter.size()) values.resize(parameter.size());
     source(parameter, values.data());
+    if (parameter.ternary) {
+      load_ternary(*this, parameters, parameter, values.data());
+      continue;
+    }
     write(parameter.in(parameters.working), values.data());
     if (parameters.master != parameters.working) write(parameter.in(parameters.master), values.data());
   }

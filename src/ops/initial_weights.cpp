@@ -1,7 +1,9 @@
 // Draws a new model's weights.
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numbers>
+#include <numeric>
 #include <thread>
 
 #include "core/os.h"
@@ -49,34 +51,40 @@ void fill_random(uint64_t seed, const Parameter& parameter, float scale, float* 
   fill_share(0);
 }
 
-double dot(const double* a, const double* b, int64_t length) {
-  std::array<double, 4> sums{};  // independent chains, in a fixed order
-  int64_t i = 0;
-  for (; i + 4 <= length; i += 4) {
-    for (int lane = 0; lane < 4; ++lane) sums[lane] += a[i + lane] * b[i + lane];
+// Starts from the identity, and in each round pairs the coordinates at random and turns every pair by about 45 degrees.
+// A few more rounds than log2(length) leave the entries close to normal, for a small part of the work of a QR.
+void fill_orthogonal(uint64_t seed, const Parameter& parameter, float* values) {
+  constexpr int kSpareRounds = 6;
+  const auto [count, length] = std::minmax(parameter.rows, parameter.cols);
+  std::vector<float> basis(parameter.size());  // [length, count]
+  for (int64_t i = 0; i < count; ++i) basis[i * count + i] = static_cast<float>(parameter.init.scale);
+  std::vector<int64_t> order(length);
+  std::iota(order.begin(), order.end(), 0);
+  for (uint32_t round = 0; round < std::bit_width(static_cast<uint64_t>(length)) + kSpareRounds; ++round) {
+    for (int64_t i = 0; i < length; ++i) {
+      const RandomBits bits = philox(seed, static_cast<uint32_t>(i), round, kInitStream, parameter.id);
+      std::swap(order[i], order[i + bits.word[0] % (length - i)]);
+      if (i % 2 == 0) continue;
+      const float sine = (0.5F + 0.4F * uniform(bits.word[1])) * (bits.word[2] % 2 == 0 ? 1.0F : -1.0F);
+      const float cosine = std::sqrt(1 - sine * sine);
+      float* a = &basis[order[i - 1] * count];
+      float* b = &basis[order[i] * count];
+      for (int64_t k = 0; k < count; ++k) {
+        const float x = a[k];
+        a[k] = cosine * x - sine * b[k];
+        b[k] = sine * x + cosine * b[k];
+      }
+    }
   }
-  for (; i < length; ++i) sums[0] += a[i] * b[i];
-  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  for (int64_t i = 0; i < parameter.size(); ++i) {
+    values[i] = basis[count == parameter.cols ? i : i % length * count + i / length];
+  }
 }
 
-// Gram-Schmidt on the rows or the columns of a normal matrix, whichever are fewer.
-void fill_orthogonal(uint64_t seed, const Parameter& parameter, float* values) {
-  fill_random(seed, parameter, 1, values);
-  const auto [count, length] = std::minmax(parameter.rows, parameter.cols);
-  std::vector<double> basis(values, values + parameter.size());
-  for (int64_t i = 0; i < count; ++i) {
-    double* next = &basis[i * length];
-    for (int64_t j = 0; j < i; ++j) {
-      const double* earlier = &basis[j * length];
-      const double shared = dot(next, earlier, length);
-      for (int64_t k = 0; k < length; ++k) next[k] -= shared * earlier[k];
-    }
-    const double norm = std::sqrt(dot(next, next, length));
-    for (int64_t k = 0; k < length; ++k) {
-      next[k] /= norm;
-      values[count == parameter.rows ? i * length + k : k * count + i] =
-          static_cast<float>(parameter.init.scale * next[k]);
-    }
+void scale_parts(const Parameter& parameter, float* values) {
+  for (size_t part = 0; part < parameter.init.part_scales.size(); ++part) {
+    const auto scale = static_cast<float>(parameter.init.part_scales[part]);
+    for (int64_t i = 0; i < parameter.parts.at(part) * parameter.cols; ++i) *values++ *= scale;
   }
 }
 
@@ -93,6 +101,7 @@ WeightSource initial_weights(uint64_t seed) {
       case Init::Kind::formula:
         for (int64_t i = 0; i < parameter.size(); ++i) values[i] = static_cast<float>(init.formula(i));
     }
+    scale_parts(parameter, values);
   };
 }
 

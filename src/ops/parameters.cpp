@@ -20,6 +20,7 @@ Parameters::Parameters(std::vector<Parameter> declared) : list_(std::move(declar
   for (const Parameter* parameter : in_memory_order()) {
     list_[parameter->id].offset = flat_size_;
     flat_size_ += round_up(parameter->padded_size(), kParameterAlignment);
+    if (!parameter->ternary) ternary_start_ = flat_size_;
   }
 }
 
@@ -29,7 +30,7 @@ std::vector<const Parameter*> Parameters::in_memory_order() const {
   for (const Parameter& parameter : list_) order.push_back(&parameter);
   // An untied head is the first gradient to be finished, and the embeddings are the last.
   const auto key = [](const Parameter* p) {
-    return std::pair(p->role == Role::head ? -1 : static_cast<int>(p->role), -p->id);
+    return std::tuple(p->ternary, p->role == Role::head ? -1 : static_cast<int>(p->role), -p->id);
   };
   std::ranges::sort(order, {}, key);
   return order;
@@ -47,11 +48,15 @@ int64_t Parameters::count() const {
   return count;
 }
 
-void Parameters::allocate(Program& program, bool training) {
+void Parameters::allocate(Program& program, bool training, std::optional<uint64_t> seed) {
   master = working = program.allocate(1, flat_size_, storage_type(program.precision), Purpose::weights);
   if (!training) return;
   gradients = program.allocate(1, flat_size_, DType::f32, Purpose::gradients);
-  if (working.dtype != DType::f32) master = program.allocate(1, flat_size_, DType::f32, Purpose::weights);
+  const int64_t ternary_size = flat_size_ - ternary_start_;
+  if (working.dtype == DType::f32 && ternary_size == 0) return;
+  master = program.allocate(1, seed ? ternary_start_ : flat_size_, DType::f32, Purpose::weights);
+  if (seed && ternary_size > 0) levels = program.allocate(1, ternary_size / 2, DType::u8, Purpose::weights);
+  packing_seed = seed.value_or(0);
 }
 
 const Parameter* Parameters::owner(const Tensor& weight) const {
@@ -63,6 +68,10 @@ const Parameter* Parameters::owner(const Tensor& weight) const {
 Tensor Parameters::gradient_of(const Tensor& weight) const {
   if (!weight.overlaps(working)) fail("a backward rule asked for the parameter gradient of an activation");
   return gradients.view(weight.offset / size_of(weight.dtype), weight.rows, weight.cols);
+}
+
+Tensor Parameters::levels_of(const Parameter& parameter) const {
+  return levels.slice((parameter.offset - ternary_start_) / 2, round_up(parameter.size(), kParameterAlignment) / 2);
 }
 
 }  // namespace lmsmith

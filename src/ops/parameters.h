@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -23,6 +24,7 @@ struct Init {
   Kind kind = Kind::constant;
   double scale = 0;                        // the value, the deviation, the bound or the gain
   std::function<double(int64_t)> formula;  // of the element's index
+  std::vector<double> part_scales;         // optional: a further factor for each of the parameter's `parts`
 
   static Init constant(double value) { return {Kind::constant, value, {}}; }
   static Init normal(double deviation) { return {Kind::normal, deviation, {}}; }
@@ -40,6 +42,7 @@ struct Parameter {
   std::vector<int64_t> parts;  // the rows of each matrix, where several are stacked as query, key and value are
   int64_t padding_rows = 0;    // zeros below the real rows, in memory but never in files
   float rate_scale = 1;
+  bool ternary = false;  // its working weights are the ternary view of its master: see ops/ternary.h
 
   int id = 0;          // its place in the model's list
   int64_t offset = 0;  // in elements, in each of the flat buffers
@@ -74,21 +77,26 @@ class Parameters {
   int64_t count() const;                            // without padding
   int64_t flat_size() const { return flat_size_; }  // with it
 
-  // Gives the weights, and for training the gradients and master weights, their buffers.
-  void allocate(Program& program, bool training);
+  // Gives the weights, and for training the gradients and master weights, their buffers. With a seed to round them
+  // by, ternary parameters are kept in `levels` instead. They lie last, and `master` then ends before them.
+  void allocate(Program& program, bool training, std::optional<uint64_t> seed = {});
 
   // The parameter that a view of `working` lies in; null for any other tensor.
   const Parameter* owner(const Tensor& weight) const;
   Tensor gradient_of(const Tensor& weight) const;
+  Tensor levels_of(const Parameter& parameter) const;
 
   Tensor working;    // what the forward pass reads, in the program's storage type
-  Tensor master;     // f32; the same tensor as `working` where that is f32, or when not training
+  Tensor master;     // f32; the same tensor as `working` where that would hold the same values, or when not training
   Tensor gradients;  // f32
+  Tensor levels;     // u8: the 4-bit weights of SR4-W
+  uint64_t packing_seed = 0;
 
  private:
   std::vector<Parameter> list_;
   std::map<std::string, int> ids_;
   int64_t flat_size_ = 0;
+  int64_t ternary_start_ = 0;  // the flat size, if no parameter is ternary
 };
 
 }  // namespace lmsmith

@@ -40,4 +40,12 @@ Descent descent_of(const Recorder& recorder, const Training& training, int64_t f
           .weight_decay = training.weight_decay};
 }
 
+Tensor allocate_state(Recorder& recorder, const Group& group, const char* name, std::vector<OptimizerState>& states) {
+  const Tensor state = recorder.program().allocate(1, group.size(), DType::f32, Purpose::optimizer);
+  for (const Parameter* p : group.members) {
+    states.push_back({p->name + "." + name, p, state.view(p->offset - group.first(), p->rows, p->cols)});
+  }
+  return state;
+}
+
 }  // namespace lmsmith

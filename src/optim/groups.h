@@ -31,4 +31,7 @@ std::vector<Group> groups_of(const Parameters& parameters, const OptimizerConfig
 // The weights at elements [first, first + rows * cols) of the flat buffers.
 Descent descent_of(const Recorder& recorder, const Training& training, int64_t first, int64_t rows, int64_t cols);
 
+// An f32 for each of the group's elements, listed in `states` parameter by parameter.
+Tensor allocate_state(Recorder& recorder, const Group& group, const char* name, std::vector<OptimizerState>& states);
+
 }  // namespace lmsmith

@@ -5,23 +5,20 @@
 #include <cstddef>
 
 #include "core/names.h"
+#include "ops/ternary_weights.h"
 #include "optim/muon.h"
+#include "optim/sr4.h"
 
 namespace lmsmith {
 namespace {
 
-constexpr std::array kNames{"adamw", "muon"};
+constexpr std::array kNames{"adamw", "muon", "sr4", "sr4w"};
 
+// By a running product, since the last bit of `pow` differs between machines.
 float bias_correction(double beta, int64_t updates) {
-  return static_cast<float>(1 / (1 - std::pow(beta, static_cast<double>(updates))));
-}
-
-Tensor allocate_state(Recorder& recorder, const Group& group, const char* name, std::vector<OptimizerState>& states) {
-  const Tensor state = recorder.program().allocate(1, group.size(), DType::f32, Purpose::optimizer);
-  for (const Parameter* p : group.members) {
-    states.push_back({p->name + "." + name, p, state.view(p->offset - group.first(), p->rows, p->cols)});
-  }
-  return state;
+  double power = 1;
+  for (int64_t i = 0; i < updates && power > 0x1p-26; ++i) power *= beta;  // from there on, the result rounds to 1
+  return static_cast<float>(1 / (1 - power));
 }
 
 }  // namespace
@@ -48,6 +45,10 @@ void record_clip(Recorder& recorder, const OptimizerConfig& config) {
 std::vector<OptimizerState> record_update(Recorder& recorder, const OptimizerConfig& config) {
   std::vector<OptimizerState> states;
   for (const Group& group : groups_of(recorder.parameters(), config)) {
+    if (config.kind == OptimizerKind::sr4 || config.kind == OptimizerKind::sr4w) {
+      record_sr4(recorder, group, config, states);
+      continue;
+    }
     if (group.training.muon) {
       record_muon(recorder, group, allocate_state(recorder, group, "momentum", states));
       continue;
@@ -57,6 +58,9 @@ std::vector<OptimizerState> record_update(Recorder& recorder, const OptimizerCon
                         allocate_state(recorder, group, "first_moment", states),
                         allocate_state(recorder, group, "second_moment", states), static_cast<float>(config.beta1),
                         static_cast<float>(config.beta2), static_cast<float>(config.epsilon)});
+  }
+  for (const Parameter& parameter : recorder.parameters().list()) {
+    if (parameter.ternary) record_ternary_view(recorder, parameter);
   }
   return states;
 }

@@ -10,7 +10,7 @@
 
 namespace lmsmith {
 
-enum class OptimizerKind : uint8_t { adamw, muon };
+enum class OptimizerKind : uint8_t { adamw, muon, sr4, sr4w };
 
 const char* name_of(OptimizerKind kind);
 OptimizerKind parse_optimizer(std::string_view name);

@@ -106,6 +106,7 @@ TEST(BackwardRules, MatchFiniteDifferences) {
   for (const Case& test : conformance_cases()) {
     // The penalty is in the gradient but by design not in the loss: see the next test.
     if (test.mode != Mode::train || test.for_gpu || test.update || test.name.ends_with("penalised")) continue;
+    if (test.name.ends_with("stepwise")) continue;                    // its gradient by design ignores the steps
     if (test.name.starts_with("model") && test.length > 1) continue;  // nothing new, and slow
     expect_finite_differences(test);
     ++checked;

@@ -10,6 +10,9 @@
 #include "ops/embed.h"
 #include "ops/matmul.h"
 #include "ops/norm.h"
+#include "ops/rwkv.h"
+#include "ops/sparse_attention.h"
+#include "ops/ternary.h"
 #include "optim/optimizer.h"
 
 namespace lmsmith {
@@ -100,6 +103,50 @@ Case turning(int64_t sequences, int64_t length, Heads heads, bool normalised, bo
           sequences, length, record};
 }
 
+Case shifting(int64_t sequences, int64_t length, int64_t width, int64_t mixes) {
+  const auto record = [=](Trial& t) {
+    const Tensor x = t.input(width);
+    const Mixed mixed = token_shift(t, x, t.vector(mixes * width, 0.5).reshape(mixes, width));
+    Tensor sum = mixed[0];
+    for (int64_t m = 1; m < mixes; ++m) sum = add(t, activate(t, Activation::tanh, sum), mixed.at(m));
+    t.output(sum);
+  };
+  return {fmt::format("token shift {}x{}x{} into {}", sequences, length, width, mixes), sequences, length, record};
+}
+
+// `decay` and `rate` are the centres of their biases. Keys that repeat, as in a run of one byte, and are removed at the
+// full rate make a chunk's triangular system as hard as it gets.
+Case recurrence(int64_t sequences, int64_t length, int64_t heads, bool blends, double decay, bool repeats = false) {
+  const auto record = [=](Trial& t) {
+    using namespace wkv;
+    const int64_t width = heads * kHead;
+    Inputs in;
+    Vectors vectors;
+    for (int i = 0; i < (blends ? kInputs : kBlend); ++i) in.at(i) = t.input(width);
+    if (repeats)
+      in[kKey] = linear(t, in[kKey], t.parameter(width, width, Role::matrix, Init::normal(1e-3)), t.vector(width, 1));
+    const std::array<double, kVectors> centres{decay, repeats ? 6.0 : 0.0, 0, 1, 1, 0, 1, 0};
+    for (int i = 0; i < kVectors; ++i) {
+      if (blends || i != kBlendBias) vectors.at(i) = t.vector(width, centres.at(i));
+    }
+    t.output(wkv7(t, in, vectors));
+  };
+  const std::string name =
+      fmt::format("wkv7 {}x{} heads {} decay {}{}", sequences, length, heads, decay, repeats ? ", repeated keys" : "");
+  return {.name = name, .sequences = sequences, .length = length, .record = record, .slack = 2};
+}
+
+Case sparsely_attending(int64_t sequences, int64_t length, int64_t heads) {
+  const bool chooses = length > sparse::kBudget * sparse::kChunk;
+  return {fmt::format("sparse attention {}x{} heads {}{}", sequences, length, heads, chooses ? ", stepwise" : ""),
+          sequences, length, [=](Trial& t) { t.output(sparse_attention(t, t.input(3 * heads * sparse::kHead))); }};
+}
+
+Case quantising(int64_t rows, int64_t width) {
+  return {fmt::format("quantise rows {}x{}, stepwise", rows, width), 1, rows,
+          [=](Trial& t) { t.output(quantise_rows(t, t.input(width))); }};
+}
+
 Case head(int64_t rows, int64_t width, int64_t chunk, LossShape shape, Mode mode = Mode::train) {
   const auto record = [=](Trial& t) {
     const Tensor hidden = t.input(width, 2);
@@ -131,6 +178,20 @@ Case optimizer(OptimizerKind kind, int64_t rows, int64_t cols, double slack) {
           .slack = slack};
 }
 
+// With no clipping, so that the gradients, and then the weights and their ternary view, are the same bits.
+Case exact_sr4(int64_t rows, int64_t cols) {
+  const auto record = [=](Trial& t) { t.output(copy(t, t.weight(rows, cols))); };
+  const auto update = [=](Recorder& r) {
+    const OptimizerConfig config{.kind = OptimizerKind::sr4, .weight_decay = 0.1, .clip = 0};
+    record_clip(r, config);
+    record_update(r, config);
+    const Tensor view = r.temporary(rows, cols);
+    r.emit(Ternarise{r.parameters().master.view(0, rows, cols), view});
+    Trial(r, {}).result("ternary view", view);
+  };
+  return {.name = fmt::format("sr4 and ternarise {}x{}", rows, cols), .record = record, .update = update, .slack = 0};
+}
+
 Case whole_model(const ModelConfig& shape, int64_t sequences, int64_t length) {
   ModelConfig config = shape;
   config.context = 2 * length;
@@ -155,6 +216,7 @@ std::vector<Case> make_cases() {
   const ModelConfig small_gpt2{.family = "gpt2", .layers = 2, .width = 64, .vocab = 100};
   const ModelConfig small_llama{
       .family = "llama", .layers = 2, .width = 64, .vocab = 100, .heads = 4, .kv_heads = 2, .qk_norm = true};
+  const ModelConfig small_rwkvx{.family = "rwkvx", .layers = 2, .width = 64, .vocab = 100};
   return {
       embedding(1, 1, 1, 1, true),
       embedding(3, 7, 259, 30, true),
@@ -217,6 +279,34 @@ std::vector<Case> make_cases() {
       turning(2, 5, {1, 1, 6}, true, true),
       decoding(turning(1, 5, {2, 1, 16}, true, true)),
 
+      shifting(1, 1, 64, 1),
+      shifting(3, 7, 64, 6),
+      shifting(2, 50, 192, 1),
+      for_gpu(shifting(9, 301, 320, 6)),
+      decoding(shifting(1, 1, 64, 6)),
+      decoding(shifting(1, 37, 128, 1)),
+
+      recurrence(1, 1, 1, false, 0),
+      recurrence(2, 19, 2, true, -2),
+      recurrence(1, 48, 1, false, 8),
+      recurrence(1, 40, 1, true, -6, true),
+      for_gpu(recurrence(3, 200, 3, true, -3)),
+      for_gpu(recurrence(1, 1100, 1, true, -5)),
+      decoding(recurrence(1, 1, 2, true, -2)),
+      decoding(recurrence(1, 21, 1, false, -2)),
+
+      sparsely_attending(1, 1, 1),
+      sparsely_attending(2, 70, 2),
+      sparsely_attending(1, 400, 1),
+      for_gpu(sparsely_attending(2, 700, 2)),
+      decoding(sparsely_attending(1, 1, 2)),
+      decoding(sparsely_attending(1, 200, 2)),
+
+      quantising(5, 7),
+      quantising(37, 512),
+      quantising(9, 2048),
+      quantising(3, 9001),
+
       head(21, 30, 8, {.vocab = 259}),
       head(48, 32, 32, {.vocab = 256, .soft_cap = 3}),
       head(9, 16, 9, {.vocab = 100, .max_logit_penalty = 0.1F}),
@@ -230,11 +320,15 @@ std::vector<Case> make_cases() {
       // The iteration multiplies rounding errors in small singular values by up to 3.4^5.
       optimizer(OptimizerKind::muon, 24, 64, 4),
       optimizer(OptimizerKind::muon, 90, 30, 4),
+      exact_sr4(37, 33),
+      exact_sr4(70, 67),
+      for_gpu(exact_sr4(600, 512)),
 
       whole_model(odd_gpt2, 3, 1),
       whole_model(odd_gpt2, 3, 33),
       whole_model(small_gpt2, 2, 48),
       whole_model(small_llama, 2, 48),
+      whole_model(small_rwkvx, 2, 48),
       decoding(whole_model(odd_gpt2, 1, 7)),
       decoding(whole_model(small_llama, 1, 1)),
   };

@@ -25,6 +25,7 @@ class Trial {
   Tensor weight(int64_t outputs, int64_t inputs, int64_t padding_rows = 0);
   Tensor vector(int64_t size, double centre = 0);
   Tensor input(int64_t cols, double deviation = 1);
+  Tensor parameter(int64_t rows, int64_t cols, Role role, Init init, int64_t padding_rows = 0);
 
   // Makes `x` a result and, in training, runs backward from a random gradient for it.
   void output(const Tensor& x);
@@ -32,8 +33,6 @@ class Trial {
   void result(const std::string& name, const Tensor& x);
 
  private:
-  Tensor parameter(int64_t rows, int64_t cols, Role role, Init init, int64_t padding_rows = 0);
-
   Recorder& recorder_;
   Tensor targets_;
   int parameters_ = 0;

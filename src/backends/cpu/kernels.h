@@ -88,9 +88,12 @@ void add_attention_kernels(Kernels& kernels);
 void add_elementwise_kernels(Kernels& kernels);
 void add_embed_kernels(Kernels& kernels);
 void add_loss_kernels(Kernels& kernels);
+void add_low_bit_kernels(Kernels& kernels);
 void add_matmul_kernels(Kernels& kernels);
 void add_norm_kernels(Kernels& kernels);
 void add_rotary_kernels(Kernels& kernels);
+void add_rwkv_kernels(Kernels& kernels);
+void add_sparse_attention_kernels(Kernels& kernels);
 void add_update_kernels(Kernels& kernels);
 
 }  // namespace lmsmith::cpu

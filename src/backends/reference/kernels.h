@@ -13,6 +13,9 @@ using Kernels = KernelTable<NoContext>;
 void add_attention_kernels(Kernels& kernels);
 void add_elementwise_kernels(Kernels& kernels);
 void add_layer_kernels(Kernels& kernels);
+void add_low_bit_kernels(Kernels& kernels);
+void add_rwkv_kernels(Kernels& kernels);
+void add_sparse_attention_kernels(Kernels& kernels);
 void add_update_kernels(Kernels& kernels);
 
 // A tensor's values, copied out as doubles.

@@ -12,6 +12,9 @@ class ReferenceBackend final : public HostBackend {
     reference::add_attention_kernels(kernels_);
     reference::add_elementwise_kernels(kernels_);
     reference::add_layer_kernels(kernels_);
+    reference::add_low_bit_kernels(kernels_);
+    reference::add_rwkv_kernels(kernels_);
+    reference::add_sparse_attention_kernels(kernels_);
     reference::add_update_kernels(kernels_);
   }
 

@@ -16,8 +16,13 @@ uint64_t pack(int32_t high, int32_t low) {
 
 }  // namespace
 
-Bpe::Bpe(int64_t max_merges) : slots_(std::bit_ceil(static_cast<size_t>(2 * max_merges + 1))) {
-  byte_ids.fill(kNoToken);
+Bpe::Bpe(const ByteIds& byte_ids, std::vector<Merge> merges)
+    : byte_ids_(byte_ids), merges_(std::move(merges)), slots_(std::bit_ceil(2 * merges_.size() + 1)) {
+  for (int32_t rank = 0; const Merge& merge : merges_)
+    slots_[slot_of(merge.left, merge.right)] = {pack(merge.left, merge.right), rank++};
+  for (const Token left : byte_ids_) {
+    for (const Token right : byte_ids_) byte_pair_ranks_.push_back(rank_of(left, right));
+  }
 }
 
 size_t Bpe::slot_of(Token left, Token right) const {
@@ -28,18 +33,13 @@ size_t Bpe::slot_of(Token left, Token right) const {
   return i;
 }
 
-void Bpe::add(Merge merge) {
-  slots_[slot_of(merge.left, merge.right)] = {pack(merge.left, merge.right), static_cast<int32_t>(merges_.size())};
-  merges_.push_back(merge);
-}
-
 void Bpe::encode(std::string_view piece, std::vector<Token>& out) const {
   if (piece.size() <= kShortPiece) {
     encode_short(piece, out);
     return;
   }
   std::string known(piece);
-  std::erase_if(known, [&](uint8_t byte) { return byte_ids[byte] == kNoToken; });
+  std::erase_if(known, [&](uint8_t byte) { return byte_ids_[byte] == kNoToken; });
   const size_t before = out.size();
   for (size_t window = kFirstWindow; !encode_in_windows(known, window, out); window *= 4) out.resize(before);
 }
@@ -48,10 +48,12 @@ void Bpe::encode_short(std::string_view piece, std::vector<Token>& out) const {
   Token ids[kShortPiece];
   int32_t ranks[kShortPiece];  // of each id with the next
   int count = 0;
-  for (const uint8_t byte : piece) {
-    if (byte_ids[byte] != kNoToken) ids[count++] = byte_ids[byte];
+  for (size_t previous = 0; const uint8_t byte : piece) {
+    if (byte_ids_[byte] == kNoToken) continue;
+    if (count > 0) ranks[count - 1] = byte_pair_ranks_[previous << 8 | byte];
+    ids[count++] = byte_ids_[byte];
+    previous = byte;
   }
-  for (int i = 0; i + 1 < count; ++i) ranks[i] = rank_of(ids[i], ids[i + 1]);
   while (count > 1) {
     const auto best = static_cast<int>(std::min_element(ranks, ranks + count - 1) - ranks);
     if (ranks[best] == kNoRank) break;
@@ -87,7 +89,7 @@ bool Bpe::encode_in_windows(std::string_view piece, size_t window, std::vector<T
 std::vector<Bpe::Symbol> Bpe::merge_with_heap(std::string_view text) const {
   const auto size = static_cast<int32_t>(text.size());
   std::vector<Symbol> symbols(size);
-  for (int32_t i = 0; i < size; ++i) symbols[i] = {byte_ids[static_cast<uint8_t>(text[i])], i - 1, i + 1};
+  for (int32_t i = 0; i < size; ++i) symbols[i] = {byte_ids_[static_cast<uint8_t>(text[i])], i - 1, i + 1};
 
   std::priority_queue<uint64_t, std::vector<uint64_t>, std::greater<>> candidates;  // rank, then position
   const auto rank_at = [&](int32_t i) {

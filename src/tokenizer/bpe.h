@@ -20,12 +20,12 @@ struct Merge {
 
 class Bpe {
  public:
-  Bpe() : Bpe(0) {}
-  explicit Bpe(int64_t max_merges);
+  using ByteIds = std::array<Token, 256>;  // kNoToken for a byte that is left out
 
-  std::array<Token, 256> byte_ids{};  // kNoToken for a byte that is left out
+  Bpe() = default;
+  Bpe(const ByteIds& byte_ids, std::vector<Merge> merges);  // in order of rank
 
-  void add(Merge merge);  // in order of rank
+  Token id_of(uint8_t byte) const { return byte_ids_[byte]; }
   const std::vector<Merge>& merges() const { return merges_; }
 
   // Appends to `out`. Time is linear in the length of the piece.
@@ -51,7 +51,9 @@ class Bpe {
   bool encode_in_windows(std::string_view piece, size_t window, std::vector<Token>& out) const;
   std::vector<Symbol> merge_with_heap(std::string_view text) const;
 
+  ByteIds byte_ids_{};
   std::vector<Merge> merges_;
+  std::vector<int32_t> byte_pair_ranks_;  // where every piece begins, and small enough to stay in the cache
   std::vector<Slot> slots_;  // open addressing, at most half full
 };
 

@@ -110,7 +110,7 @@ Tokenizer with_end_marker(const Tokenizer& tokenizer) {
   TokenizerState state = tokenizer.state();
   if (!tokenizer.can_encode() || state.vocabulary->lacking[kEndByte])
     refuse("the tokenizer {} has no token to end an answer with; use one that has {}", tokenizer.name(), kEndOfText);
-  state.stop_ids = {state.vocabulary->bpe.byte_ids[kEndByte]};
+  state.stop_ids = {state.vocabulary->bpe.id_of(kEndByte)};
   return make_tokenizer(std::move(state));
 }
 

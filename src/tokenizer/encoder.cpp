@@ -13,6 +13,7 @@ namespace {
 
 constexpr size_t kMaxWords = size_t{1} << 17;
 constexpr size_t kKeyBytes = 16;
+constexpr size_t kLookupsInFlight = 16;
 
 static_assert(std::endian::native == std::endian::little, "keys, like shards, are little-endian");
 
@@ -57,28 +58,40 @@ void Encoder::encode(std::string_view text, Special special, std::vector<Token>&
     return;
   }
   const Vocabulary& vocabulary = *tokenizer_.state().vocabulary;
-  const char* const end = text.data() + text.size();
   while (!text.empty()) {
     const Vocabulary::Match added = vocabulary.find_added(text, special);
     const std::string_view plain = text.substr(0, added.position);
     if (vocabulary.lacking.any())
       lacking_bytes_ += std::ranges::count_if(plain, [&](uint8_t byte) { return vocabulary.lacking[byte]; });
-    vocabulary.splitter.split(plain, [&](std::string_view piece) { encode_piece(piece, end, out); });
+    encode_plain(plain, out);
     if (added.id == kNoToken) break;
     out.push_back(added.id);
     text.remove_prefix(added.position + vocabulary.pieces[added.id].size());
   }
 }
 
-void Encoder::encode_piece(std::string_view piece, const char* readable_end, std::vector<Token>& out) {
+void Encoder::encode_plain(std::string_view text, std::vector<Token>& out) {
+  std::array<Lookup, kLookupsInFlight> ring{};
+  size_t begun = 0;
+  tokenizer_.state().vocabulary->splitter.split(text, [&](std::string_view piece) {
+    Lookup& lookup = ring[begun % ring.size()];
+    if (begun++ >= ring.size()) finish(lookup, out);
+    const Key key = key_of(piece.substr(0, kKeyBytes - 1), text.data() + text.size());
+    const uint64_t hash = (key[0] * 0x9E3779B97F4A7C15 + key[1]) * 0xD6E8FEB86659FD93;
+    lookup = {piece, key, &words_[hash >> 47 & (words_.size() - 1)]};
+    __builtin_prefetch(lookup.word);
+  });
+  for (size_t i = begun - std::min(begun, ring.size()); i < begun; ++i) finish(ring[i % ring.size()], out);
+}
+
+void Encoder::finish(const Lookup& lookup, std::vector<Token>& out) const {
   const Vocabulary& vocabulary = *tokenizer_.state().vocabulary;
+  const auto& [piece, key, place] = lookup;
   if (piece.size() >= kKeyBytes) {
     encode_afresh(vocabulary, piece, out);
     return;
   }
-  const auto key = key_of(piece, readable_end);
-  const uint64_t hash = (key[0] * 0x9E3779B97F4A7C15 + key[1]) * 0xD6E8FEB86659FD93;
-  Word& word = words_[hash >> 47 & (words_.size() - 1)];
+  Word& word = *place;
   if (word.key[0] == key[0] && word.key[1] == key[1]) {
     for (size_t i = 0; i < word.ids.size() && word.ids[i] != kNoToken; ++i) out.push_back(word.ids[i]);
     return;

@@ -23,12 +23,22 @@ class Encoder {
   int64_t lacking_bytes() const { return lacking_bytes_; }
 
  private:
+  using Key = std::array<uint64_t, 2>;  // up to 15 bytes, and their count
+
   struct alignas(32) Word {
-    std::array<uint64_t, 2> key{};  // up to 15 bytes, and their count
+    Key key{};
     std::array<Token, 4> ids{};     // kNoToken after the last
   };
 
-  void encode_piece(std::string_view piece, const char* readable_end, std::vector<Token>& out);
+  // A piece whose place in `words_` is on its way from memory.
+  struct Lookup {
+    std::string_view piece;
+    Key key;
+    Word* word;
+  };
+
+  void encode_plain(std::string_view text, std::vector<Token>& out);
+  void finish(const Lookup& lookup, std::vector<Token>& out) const;
 
   Tokenizer tokenizer_;
   std::vector<Word> words_;  // a newcomer takes the place of whatever shares its hash

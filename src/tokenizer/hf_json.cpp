@@ -36,7 +36,7 @@ class Parser {
     for (const Json* step : steps_of("normalizer", "normalizers")) unsupported("the normalizer " + type_of(*step));
     read_pre_tokenizer();
     read_vocabulary(model);
-    read_merges(model.at("merges"));
+    vocabulary_.bpe = Bpe(read_alphabet(model), read_merges(model.at("merges")));
     read_added_tokens();
     vocabulary_.json = std::move(json);
 
@@ -118,8 +118,7 @@ class Parser {
 
   // Ids may have gaps, but not so many that a small file claims much memory.
   Token define(const Json& id, const std::string& bytes, TokenType type) {
-    const int64_t limit = std::min(2 * std::ssize(ids_) + (1 << 18), kMaxVocabulary);
-    if (!id.is_number_unsigned() || id >= limit || bytes.empty())
+    if (!id.is_number_unsigned() || id.get<uint64_t>() >= id_limit_ || bytes.empty())
       refuse("{} gives the id {} to the token {}; ids run from 0 without large gaps, and no token is empty", name_,
              dump_json(id), dump_json(bytes));
     const Token token = id;
@@ -133,7 +132,7 @@ class Parser {
   }
 
   bool is_defined(const Json& id) const {
-    return id.is_number_unsigned() && id < vocabulary_.types.size() && vocabulary_.types[id] != TokenType::unused;
+    return id.is_number_unsigned() && id.get<uint64_t>() < vocabulary_.types.size() && vocabulary_.types[id] != TokenType::unused;
   }
 
   [[noreturn]] void refuse_second_use(const Json& id) const {
@@ -145,23 +144,26 @@ class Parser {
     if (vocab.empty()) refuse("{} has an empty vocabulary; mend or replace it", name_);
     const bool ignore_merges = member(model, "ignore_merges") == true;
     ids_.reserve(vocab.size());
-    for (const auto& entry : vocab) ids_[entry.first] = kNoToken;
+    id_limit_ = std::min(2 * std::ssize(vocab) + (1 << 18), kMaxVocabulary);
     for (const auto& [spelling, id] : vocab) {
       if (is_defined(id)) refuse_second_use(id);
       const std::optional<std::string> bytes = unspell(spelling);
       ids_[spelling] = define(id, bytes.value_or(spelling), TokenType::normal);
       if (ignore_merges && bytes) vocabulary_.whole_pieces[*bytes] = id;
     }
+  }
 
+  Bpe::ByteIds read_alphabet(const Json& model) {
     const Json& unknown = member(model, "unk_token");
     const Token stand_in = unknown.is_string() ? id_of(unknown.get<std::string>()) : kNoToken;
-    vocabulary_.bpe = Bpe(std::ssize(model.at("merges")));
+    Bpe::ByteIds ids{};
     for (int byte = 0; byte < 256; ++byte) {
       const Token id = id_of(spell(std::string(1, static_cast<char>(byte))));
       vocabulary_.lacking[byte] = id == kNoToken;
-      vocabulary_.bpe.byte_ids[byte] = id == kNoToken ? stand_in : id;
+      ids[byte] = id == kNoToken ? stand_in : id;
     }
     if (vocabulary_.lacking.any() && stand_in != kNoToken) check_unset(model, {"fuse_unk"});
+    return ids;
   }
 
   Token id_of(std::string_view spelling) const {
@@ -169,17 +171,19 @@ class Parser {
     return found == ids_.end() ? kNoToken : found->second;
   }
 
-  void read_merges(const Json& merges) {
-    for (const Json& entry : merges.get_ref<const Json::array_t&>()) {
+  std::vector<Merge> read_merges(const Json& list) const {
+    std::vector<Merge> merges;
+    for (const Json& entry : list.get_ref<const Json::array_t&>()) {
       std::string left = entry.is_string() ? entry : entry.at(0);
       std::string right = entry.is_string() ? left.substr(left.find(' ') + 1) : entry.at(1).get<std::string>();
       if (entry.is_string()) left.resize(left.size() - std::min(right.size() + 1, left.size()));
       const Merge merge{id_of(left), id_of(right), id_of(left + right)};
       if (merge.left == kNoToken || merge.right == kNoToken || merge.result == kNoToken)
         refuse("{}: merge {}, {}, is not two tokens of the vocabulary that make a third; mend or replace it", name_,
-               vocabulary_.bpe.merges().size() + 1, dump_json(entry));
-      vocabulary_.bpe.add(merge);
+               merges.size() + 1, dump_json(entry));
+      merges.push_back(merge);
     }
+    return merges;
   }
 
   void read_added_tokens() {
@@ -209,6 +213,7 @@ class Parser {
   const std::string& name_;
   const Json root_;
   std::unordered_map<std::string_view, Token> ids_;  // by spelling
+  uint64_t id_limit_ = 0;
   Vocabulary vocabulary_;
 };
 

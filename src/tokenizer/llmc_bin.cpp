@@ -8,16 +8,26 @@
 namespace lmsmith {
 namespace {
 
-// Each token is the merge of the two that the merges before it make of its bytes.
+// GPT-2's ids are in order of rank, so the merge that makes a token is the last of those that encode its bytes.
 std::vector<Merge> recover_gpt2_merges(const std::vector<std::string>& pieces) {
-  Bpe bpe(kGpt2Size);
-  for (Token id = 0; id < 256; ++id) bpe.byte_ids[static_cast<uint8_t>(pieces[id][0])] = id;
-  for (Token id = 256; id < kGpt2EndOfText; ++id) {
-    std::vector<Token> halves;
-    bpe.encode(pieces[id], halves);
-    bpe.add({halves.at(0), halves.at(1), id});
+  std::unordered_map<std::string, Token> earlier;
+  std::vector<Merge> merges;
+  for (Token id = 0; id < kGpt2EndOfText; ++id) {
+    std::vector<Token> parts;
+    for (const char byte : pieces[id]) parts.push_back(id < 256 ? id : earlier.at({byte}));
+    while (parts.size() > 2) {
+      std::pair<Token, ptrdiff_t> first{id, 0};
+      for (ptrdiff_t i = 0; i + 1 < std::ssize(parts); ++i) {
+        const auto joined = earlier.find(pieces[parts[i]] + pieces[parts[i + 1]]);
+        if (joined != earlier.end()) first = std::min(first, {joined->second, i});
+      }
+      parts[first.second] = first.first;
+      parts.erase(parts.begin() + first.second + 1);
+    }
+    if (parts.size() == 2) merges.push_back({parts[0], parts[1], id});
+    earlier[pieces[id]] = id;
   }
-  return bpe.merges();
+  return merges;
 }
 
 }  // namespace

@@ -65,7 +65,7 @@ std::vector<Token> merge_slowly(const Bpe& bpe, std::string_view piece) {
   for (size_t rank = 0; rank < bpe.merges().size(); ++rank)
     ranks[{bpe.merges()[rank].left, bpe.merges()[rank].right}] = rank;
   std::vector<Token> ids;
-  for (const uint8_t byte : piece) ids.push_back(bpe.byte_ids[byte]);
+  for (const uint8_t byte : piece) ids.push_back(bpe.id_of(byte));
   for (;;) {
     std::pair<size_t, ptrdiff_t> best{SIZE_MAX, 0};
     for (ptrdiff_t i = 0; i + 1 < std::ssize(ids); ++i) {
@@ -98,10 +98,11 @@ TEST(Bpe, MatchesTheDefinitionAtAnyLength) {
 TEST(Bpe, FollowsAMergeThatReachesAcrossWindows) {
   // The last byte swallows the letters before it one by one, from the far end.
   constexpr Token kLetters = 9000;
-  Bpe bpe(kLetters);
-  bpe.byte_ids['a'] = 0;
-  bpe.byte_ids['b'] = 1;
-  for (Token id = 1; id <= kLetters; ++id) bpe.add({0, id, id + 1});
+  Bpe::ByteIds bytes{};
+  bytes['b'] = 1;
+  std::vector<Merge> merges;
+  for (Token id = 1; id <= kLetters; ++id) merges.push_back({0, id, id + 1});
+  const Bpe bpe(bytes, merges);
   std::vector<Token> ids;
   bpe.encode(std::string(kLetters, 'a') + "b", ids);
   EXPECT_THAT(ids, ElementsAre(kLetters + 1));

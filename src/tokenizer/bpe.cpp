@@ -9,28 +9,38 @@ namespace {
 
 constexpr size_t kShortPiece = 64;
 constexpr size_t kFirstWindow = 4096;
+constexpr size_t kFilterBits = size_t{1} << 20;
 
 uint64_t pack(int32_t high, int32_t low) {
   return uint64_t{static_cast<uint32_t>(high)} << 32 | static_cast<uint32_t>(low);
 }
 
+size_t hash_of(uint64_t pair) { return pair * 0x9E3779B97F4A7C15 >> 36; }
+
 }  // namespace
 
 Bpe::Bpe(const ByteIds& byte_ids, std::vector<Merge> merges)
-    : byte_ids_(byte_ids), merges_(std::move(merges)), slots_(std::bit_ceil(2 * merges_.size() + 1)) {
-  for (int32_t rank = 0; const Merge& merge : merges_)
-    slots_[slot_of(merge.left, merge.right)] = {pack(merge.left, merge.right), rank++};
-  for (const Token left : byte_ids_) {
-    for (const Token right : byte_ids_) byte_pair_ranks_.push_back(rank_of(left, right));
+    : byte_ids_(byte_ids),
+      merges_(std::move(merges)),
+      slots_(std::bit_ceil(2 * merges_.size() + 1)),
+      may_merge_(kFilterBits) {
+  for (int32_t rank = 0; const Merge& merge : merges_) {
+    const uint64_t pair = pack(merge.left, merge.right);
+    slots_[slot_of(pair)] = {pair, pack(rank++, merge.result)};
+    may_merge_[hash_of(pair) % kFilterBits] = true;
   }
 }
 
-size_t Bpe::slot_of(Token left, Token right) const {
-  const uint64_t pair = pack(left, right);
+size_t Bpe::slot_of(uint64_t pair) const {
   const size_t mask = slots_.size() - 1;
-  size_t i = (pair * 0x9E3779B97F4A7C15 >> 38) & mask;
-  while (slots_[i].rank != kNoRank && slots_[i].pair != pair) i = (i + 1) & mask;
+  size_t i = hash_of(pair) & mask;
+  while (slots_[i].rule != kNoRule && slots_[i].pair != pair) i = (i + 1) & mask;
   return i;
+}
+
+inline Bpe::Rule Bpe::rule_for(Token left, Token right) const {
+  const uint64_t pair = pack(left, right);
+  return may_merge_[hash_of(pair) % kFilterBits] ? slots_[slot_of(pair)].rule : kNoRule;
 }
 
 void Bpe::encode(std::string_view piece, std::vector<Token>& out) const {
@@ -46,23 +56,21 @@ void Bpe::encode(std::string_view piece, std::vector<Token>& out) const {
 
 void Bpe::encode_short(std::string_view piece, std::vector<Token>& out) const {
   Token ids[kShortPiece];
-  int32_t ranks[kShortPiece];  // of each id with the next
+  Rule rules[kShortPiece];  // for each id with the next
   int count = 0;
-  for (size_t previous = 0; const uint8_t byte : piece) {
-    if (byte_ids_[byte] == kNoToken) continue;
-    if (count > 0) ranks[count - 1] = byte_pair_ranks_[previous << 8 | byte];
-    ids[count++] = byte_ids_[byte];
-    previous = byte;
+  for (const uint8_t byte : piece) {
+    if (byte_ids_[byte] != kNoToken) ids[count++] = byte_ids_[byte];
   }
+  for (int i = 0; i + 1 < count; ++i) rules[i] = rule_for(ids[i], ids[i + 1]);
   while (count > 1) {
-    const auto best = static_cast<int>(std::min_element(ranks, ranks + count - 1) - ranks);
-    if (ranks[best] == kNoRank) break;
-    ids[best] = merges_[ranks[best]].result;
+    const auto best = static_cast<int>(std::min_element(rules, rules + count - 1) - rules);
+    if (rules[best] == kNoRule) break;
+    ids[best] = static_cast<Token>(rules[best]);
     --count;
     for (int i = best + 1; i < count; ++i) ids[i] = ids[i + 1];
-    for (int i = best + 1; i + 1 < count; ++i) ranks[i] = ranks[i + 1];
-    if (best > 0) ranks[best - 1] = rank_of(ids[best - 1], ids[best]);
-    if (best + 1 < count) ranks[best] = rank_of(ids[best], ids[best + 1]);
+    for (int i = best + 1; i + 1 < count; ++i) rules[i] = rules[i + 1];
+    if (best > 0) rules[best - 1] = rule_for(ids[best - 1], ids[best]);
+    if (best + 1 < count) rules[best] = rule_for(ids[best], ids[best + 1]);
   }
   out.insert(out.end(), ids, ids + count);
 }
@@ -91,22 +99,22 @@ std::vector<Bpe::Symbol> Bpe::merge_with_heap(std::string_view text) const {
   std::vector<Symbol> symbols(size);
   for (int32_t i = 0; i < size; ++i) symbols[i] = {byte_ids_[static_cast<uint8_t>(text[i])], i - 1, i + 1};
 
-  std::priority_queue<uint64_t, std::vector<uint64_t>, std::greater<>> candidates;  // rank, then position
-  const auto rank_at = [&](int32_t i) {
-    return i < 0 || symbols[i].next == size ? kNoRank : rank_of(symbols[i].id, symbols[symbols[i].next].id);
+  using Candidate = std::pair<Rule, int32_t>;  // and its position
+  std::priority_queue<Candidate, std::vector<Candidate>, std::greater<>> candidates;
+  const auto rule_at = [&](int32_t i) {
+    return i < 0 || symbols[i].next == size ? kNoRule : rule_for(symbols[i].id, symbols[symbols[i].next].id);
   };
   const auto offer = [&](int32_t i) {
-    if (const int32_t rank = rank_at(i); rank != kNoRank) candidates.push(pack(rank, i));
+    if (const Rule rule = rule_at(i); rule != kNoRule) candidates.emplace(rule, i);
   };
   for (int32_t i = 0; i < size; ++i) offer(i);
 
   while (!candidates.empty()) {
-    const auto rank = static_cast<int32_t>(candidates.top() >> 32);
-    const auto i = static_cast<int32_t>(candidates.top());
+    const auto [rule, i] = candidates.top();
     candidates.pop();
-    if (symbols[i].id == kNoToken || rank_at(i) != rank) continue;  // overtaken by another merge
+    if (symbols[i].id == kNoToken || rule_at(i) != rule) continue;  // overtaken by another merge
     Symbol& right = symbols[symbols[i].next];
-    symbols[i].id = merges_[rank].result;
+    symbols[i].id = static_cast<Token>(rule);
     symbols[i].next = right.next;
     right.id = kNoToken;
     if (right.next < size) symbols[right.next].previous = i;

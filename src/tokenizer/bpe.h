@@ -32,11 +32,12 @@ class Bpe {
   void encode(std::string_view piece, std::vector<Token>& out) const;
 
  private:
-  static constexpr int32_t kNoRank = INT32_MAX;
+  using Rule = uint64_t;  // a merge's rank above its result, so that the least comes first
+  static constexpr Rule kNoRule = UINT64_MAX;
 
   struct Slot {
     uint64_t pair = 0;
-    int32_t rank = kNoRank;
+    Rule rule = kNoRule;
   };
   struct Symbol {
     Token id;
@@ -44,8 +45,8 @@ class Bpe {
     int32_t next;
   };
 
-  size_t slot_of(Token left, Token right) const;
-  int32_t rank_of(Token left, Token right) const { return slots_[slot_of(left, right)].rank; }
+  size_t slot_of(uint64_t pair) const;
+  Rule rule_for(Token left, Token right) const;
 
   void encode_short(std::string_view piece, std::vector<Token>& out) const;
   bool encode_in_windows(std::string_view piece, size_t window, std::vector<Token>& out) const;
@@ -53,8 +54,9 @@ class Bpe {
 
   ByteIds byte_ids_{};
   std::vector<Merge> merges_;
-  std::vector<int32_t> byte_pair_ranks_;  // where every piece begins, and small enough to stay in the cache
   std::vector<Slot> slots_;  // open addressing, at most half full
+  // A bit for each hash, set if a merge has it. Unlike the slots it fits the cache, and most pairs have no merge.
+  std::vector<bool> may_merge_;
 };
 
 }  // namespace lmsmith

@@ -27,7 +27,7 @@ class Encoder {
 
   struct alignas(32) Word {
     Key key{};
-    std::array<Token, 4> ids{};     // kNoToken after the last
+    std::array<Token, 4> ids{};  // kNoToken after the last
   };
 
   // A piece whose place in `words_` is on its way from memory.

@@ -132,7 +132,8 @@ class Parser {
   }
 
   bool is_defined(const Json& id) const {
-    return id.is_number_unsigned() && id.get<uint64_t>() < vocabulary_.types.size() && vocabulary_.types[id] != TokenType::unused;
+    return id.is_number_unsigned() && id.get<uint64_t>() < vocabulary_.types.size() &&
+           vocabulary_.types[id] != TokenType::unused;
   }
 
   [[noreturn]] void refuse_second_use(const Json& id) const {
@@ -166,7 +167,7 @@ class Parser {
     return ids;
   }
 
-  Token id_of(std::string_view spelling) const {
+  Token id_of(const std::string& spelling) const {
     const auto found = ids_.find(spelling);
     return found == ids_.end() ? kNoToken : found->second;
   }
@@ -212,7 +213,7 @@ class Parser {
 
   const std::string& name_;
   const Json root_;
-  std::unordered_map<std::string_view, Token> ids_;  // by spelling
+  std::unordered_map<std::string, Token> ids_;  // by spelling
   uint64_t id_limit_ = 0;
   Vocabulary vocabulary_;
 };

@@ -1,0 +1,16 @@
+// Any data file: archives, UTF-16, JSON Lines, shards and multiple choice.
+#include "data/encode.h"
+#include "data/multiple_choice.h"
+#include "fuzz.h"
+#include "tokenizer/llmc_bin.h"
+
+void lmsmith::fuzz(std::string_view input) {
+  const fs::path path = as_file("data", input);
+  const bool binary = BinHeader::peek(input).magic == BinHeader::kMultipleChoice;
+  try {
+    require(!read_multiple_choice(path, binary ? Tokenizer::gpt2_ids() : Tokenizer::bytes(), 256).empty());
+  } catch (const InputError&) {
+    encode_files(list_data({path}, false), {.threads = 1}, Tokenizer::bytes(),
+                 [](auto ids, bool) { require(!ids.empty()); });
+  }
+}

@@ -1,0 +1,26 @@
+// Tokenizer files. The input is llm.c's .bin, or a tokenizer.json with a tokenizer_config.json after a form feed, or a
+// vocab.json with that and then a merges.txt.
+#include "fuzz.h"
+#include "tokenizer/llmc_bin.h"
+
+void lmsmith::fuzz(std::string_view input) {
+  if (BinHeader::peek(input).magic == BinHeader::kTokenizer) {
+    write_llmc_tokenizer(parse_llmc_tokenizer(input, "input"));
+    return;
+  }
+  const auto next_part = [&] {
+    const std::string_view part = input.substr(0, input.find('\f'));
+    input.remove_prefix(std::min(part.size() + 1, input.size()));
+    return part.empty() ? "{}" : part;
+  };
+  const std::string_view first = next_part();
+  const fs::path folder = as_file("tokenizer_config.json", next_part()).parent_path();
+  fs::remove(folder / "tokenizer.json");
+  as_file(input.empty() ? "tokenizer.json" : "vocab.json", first);
+  as_file("merges.txt", input);
+
+  const Tokenizer tokenizer = Tokenizer::load(folder.string());
+  for (const Token id : tokenizer.encode(first, Special::allowed)) require(id >= 0 && id < tokenizer.size());
+  tokenizer.merges();
+  tokenizer.encode_chat({{ChatMessage{"user", "ab"}}});
+}

@@ -1,0 +1,186 @@
+// What `train` computes, and what it refuses.
+#include "commands.h"
+
+namespace lmsmith {
+namespace {
+
+using Training = OnDevice;
+
+TEST_P(Training, GivesTheReferencesLossesAtEveryMicroBatch) {
+  for (const std::string family : {"gpt2", "llama", "speedrun"}) {
+    const std::string flags = fmt::format("--model {} --batch 5 --seq 16 --dropout 0.1 --opt adamw ", family);
+    train(family, flags + "--device reference");
+    EXPECT_LT(metric(family).back(), metric(family).front() - 0.3);
+    for (const int micro_batch : {1, 2, 5}) {
+      const std::string out = fmt::format("{}-{}", family, micro_batch);
+      train(out, here(flags + fmt::format("--micro-batch {} --head-chunk 24", micro_batch)));
+      expect_close(out, family, 1e-4);
+      EXPECT_EQ(metric(out, "tokens").back(), 20 * 5 * 16);
+    }
+  }
+}
+
+TEST_P(Training, MatchesTheReferenceOnOddShapes) {
+  for (const int seq : {1, 7, 33, 257}) {
+    const std::string flags = fmt::format("--seq {} --batch 3 --width 30 --heads 3 --vocab 259 --steps 3 ", seq);
+    train(fmt::format("want{}", seq), flags + "--device reference");
+    train(fmt::format("got{}", seq), here(flags));
+    expect_close(fmt::format("got{}", seq), fmt::format("want{}", seq), 1e-4);
+  }
+}
+
+TEST_P(Training, RecomputationAndOffloadChangeNoBit) {
+  int count = 0;
+  for (const std::string flags : {"--precision fp32", "--precision bf16 --dropout 0.1 --width 128",
+                                  "--precision bf16 --model llama --qk-norm", "--precision bf16 --model speedrun"}) {
+    const std::string common = here(flags + " --micro-batch 2 --steps 4 ");
+    const std::string plain = std::to_string(count++);
+    train(plain, common);
+    for (const char* saving : {"--recompute selective --offload optimizer", "--recompute full --offload all"}) {
+      const std::string out = std::to_string(count++);
+      train(out, common + saving);
+      expect_same_bits(out, plain, 4);
+    }
+  }
+}
+
+TEST_P(Training, AveragesOverTheCountedTokensOfTheWholeStep) {
+  folder_.write("pairs.jsonl", R"({"prompt": "a long, long prompt", "completion": "x"})"
+                               "\n"
+                               R"({"prompt": "b", "completion": "nineteen characters"})");
+  train("1", here("--data pairs.jsonl --val-fraction 0 --batch 2 --steps 3 --micro-batch 1"));
+  train("2", here("--data pairs.jsonl --val-fraction 0 --batch 2 --steps 3 --micro-batch 2"));
+  expect_close("1", "2", 1e-5);
+  EXPECT_THAT(metric("1", "grad_norm"), testing::Pointwise(testing::DoubleNear(1e-4), metric("2", "grad_norm")));
+  EXPECT_EQ(metric("1", "tokens").front(), 2 + 20);
+  EXPECT_NEAR(metric("1").front(), std::log(256), 0.2);
+}
+
+TEST_P(Training, StopsWhenItDivergesAndSavesNoBadWeights) {
+  for (const std::string steps : {"2", "50"}) {
+    const Outcome outcome = train(steps, here("--lr 1e30 --clip 0 --warmup 0 --save-every 1 --keep 0 --steps " + steps), 1);
+    EXPECT_THAT(outcome.err, AllOf(HasSubstr("error:"), HasSubstr("from step 2"), HasSubstr("--lr")));
+    EXPECT_EQ(names_in(steps + "/checkpoints"), std::vector<std::string>{"step-00000001"});
+    EXPECT_LE(metric(steps).size(), 11);
+  }
+}
+
+TEST_P(Training, BenchAndProfileReportAStep) {
+  const std::string flags = here("--model gpt2 --layers 2 --width 64 --seq 32 --batch 4 --micro-batch 2 --steps 2");
+  const Json bench = run_json("bench " + flags);
+  for (const char* key : {"tok_per_s", "ms_per_step", "mfu", "setup_s", "peak_device_bytes", "peak_host_bytes"}) {
+    EXPECT_GT(bench.at(key).get<double>(), 0) << key;
+  }
+  EXPECT_NEAR(bench["tok_per_s"].get<double>() * bench["ms_per_step"].get<double>(), 1000 * 4 * 32, 1);
+
+  const Json profile = run_json("profile --trace trace.json " + flags);
+  std::map<std::string, size_t> calls;
+  size_t total = 0;
+  for (const Json& op : profile.at("ops")) {
+    total += calls[op.at("name")] = op.at("calls");
+    EXPECT_GT(op.at("floor_ms").get<double>(), 0) << op;
+  }
+  EXPECT_EQ(calls["attention"], 2 * 2);
+  EXPECT_EQ(calls["clip"], 1);
+  EXPECT_EQ(read_json(folder_ / "trace.json").at("traceEvents").size(), total);
+}
+
+LMSMITH_ON_EACH_DEVICE(Training);
+
+TEST_F(Commands, TrainRefusesBadInputBeforeWritingAnything) {
+  folder_.write("empty.txt", "");
+  folder_.write("ten.txt", made_up_text(10));
+  folder_.write("window.txt", made_up_text(32));
+  folder_.write("typo.toml", "steps = 3\nlayer = 2\n");
+  const std::vector<std::pair<const char*, std::vector<const char*>>> cases = {
+      {"--data missing.txt", {"missing.txt"}},
+      {"--data empty.txt", {"empty.txt"}},
+      {"--data ten.txt --val-fraction 0", {"10", "33"}},
+      {"--data window.txt --val-fraction 0", {"32", "33"}},
+      {"--vocab 100", {"text.txt", "100"}},
+      {"--width 30 --heads 4", {"--heads 4", "--width 30"}},
+      {"--stesp 3", {"--stesp", "--steps"}},
+      {"--steps 0", {"--steps", "1 or more"}},
+      {"--steps ten", {"--steps", "ten"}},
+      {"--lr nan", {"--lr", "nan"}},
+      {"--lr", {"--lr"}},
+      {"--dropout 1", {"--dropout"}},
+      {"--epochs 2", {"--steps", "--epochs"}},
+      {"--opt sgd", {"sgd", "adamw"}},
+      {"--model bert", {"bert", "gpt2-124m"}},
+      {"--precision fp4", {"fp4", "bf16"}},
+      {"--device tpu", {"tpu", "cpu"}},
+      {"--memory-limit 1MiB", {"1.0 MiB", "--memory-limit"}},
+      {"--width 1000000 --heads 1000", {"needs at least", "--width"}},
+      {"--config typo.toml", {"typo.toml line 2", "layer"}},
+      {"--init nowhere", {"nowhere"}},
+      {"--out text.txt/run", {"text.txt", "is a file"}},
+  };
+  for (const auto& [flags, parts] : cases) {
+    const Outcome outcome = train("run", flags, 2);
+    EXPECT_THAT(outcome.err, HasSubstr("error: ")) << flags;
+    for (const char* part : parts) EXPECT_THAT(outcome.err, HasSubstr(part)) << flags;
+    EXPECT_EQ(outcome.out, "") << flags;
+    EXPECT_FALSE(fs::exists(folder_ / "run")) << flags;
+  }
+  EXPECT_THAT(run("train --out run", 2).err, HasSubstr("--data"));
+  EXPECT_THAT(run("train --data text.txt", 2).err, HasSubstr("--out"));
+  EXPECT_THAT(run("trian", 2).err, HasSubstr("trian"));
+  if (!has_gpu()) {
+    EXPECT_THAT(train("run", "--device cuda", 2).err, HasSubstr("--device cpu"));
+  }
+}
+
+TEST_F(Commands, OneWindowOfDataRepeatsAndIsNeverPadded) {
+  folder_.write("window.txt", made_up_text(33));
+  EXPECT_THAT(train("run", "--data window.txt --val-fraction 0 --steps 2").err, HasSubstr("repeats"));
+  EXPECT_EQ(metric("run", "tokens").back(), 2 * 4 * 32);
+}
+
+TEST_F(Commands, EveryRateIsWithinThePeak) {
+  for (const auto& [steps, warmup] : {std::pair(10, 0), {10, 10}, {10, 20}, {1, 0}}) {
+    const std::string out = fmt::format("{}-{}", steps, warmup);
+    const Outcome outcome = train(out, fmt::format("--lr 0.001 --steps {} --warmup {}", steps, warmup));
+    EXPECT_THAT(metric(out, "lr"), testing::Each(AllOf(testing::Gt(0), testing::Le(0.001))));
+    EXPECT_EQ(outcome.err.find("warning: --warmup") != std::string::npos, warmup > steps);
+  }
+}
+
+TEST_F(Commands, TrainNeedsOnlyDataAndAFolder) {
+  const Json result = run_json("train --data text.txt --out run --device cpu --tensorboard");
+  EXPECT_TRUE(result.at("finished"));
+  EXPECT_LT(result.at("best_val_loss").get<double>(), 1);
+  EXPECT_EQ(result.at("best_val_loss"), std::ranges::min(metric("run", "val_loss")));
+  EXPECT_THAT(names_in("run"), testing::ElementsAre("best", "checkpoints", "config.toml", "metrics.jsonl",
+                                                    "samples.jsonl", "tensorboard"));
+  EXPECT_THAT(read_file(folder_ / "run/samples.jsonl"), HasSubstr("smith"));
+}
+
+TEST_F(Commands, ARunsConfigRepeatsItAndTheCommandLineWins) {
+  train("run", "--lr 0.002 --dropout 0.1");
+  run("train --config run/config.toml --out again");
+  expect_same_bits("again", "run");
+  run("train --config run/config.toml --out short --tokens 384");
+  EXPECT_EQ(metric("short").size(), 3);
+}
+
+TEST_F(Commands, ADryRunPlansForAnotherMachineAndWritesNothing) {
+  const std::string plan = "train --dry-run --device cuda --model gpt2-124m --seq 1024 --batch 512 --out run ";
+  const Json json = run_json(plan + "--memory-limit 3GiB");
+  EXPECT_EQ(json.at("parameters"), 124439808);
+  EXPECT_LE(json.at("device_bytes"), int64_t{3} << 30);
+  EXPECT_GE(json.at("optimizer_bytes"), 8 * 124439808);
+  EXPECT_FALSE(json.at("strategies").empty());
+  EXPECT_THAT(run(plan + "--memory-limit 3GiB --micro-batch 64", 2).err, AllOf(HasSubstr("3.00 GiB"), HasSubstr("use --micro-batch")));
+  EXPECT_THAT(names_in("."), testing::ElementsAre("text.txt"));
+}
+
+TEST_F(Commands, HelpHasAnExampleForEachCommand) {
+  for (const std::string command : {"train", "generate", "eval", "bench", "profile"}) {
+    EXPECT_THAT(run("--help").out, HasSubstr("  " + command));
+    EXPECT_THAT(run(command + " --help").out, HasSubstr("Example:\n  lmsmith " + command));
+  }
+}
+
+}  // namespace
+}  // namespace lmsmith

@@ -1,8 +1,11 @@
 #include "engine/scorer.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numbers>
 #include <numeric>
+
+#include "core/fail.h"
 
 namespace lmsmith {
 namespace {
@@ -85,6 +88,8 @@ ChoiceScore score_choices(Scorer& scorer, std::span<const ChoiceItem> items, con
     const std::span<const float> losses = scorer.run();
     for (int64_t i = 0; i < std::ssize(counted); ++i) {
       means.push_back(sum_of(losses.subspan(i * length, length)) / static_cast<double>(counted[i]));
+      if (!std::isfinite(means.back()))
+        fail("an ending's loss is not finite; try --precision fp32, or an earlier model");
     }
   }
 

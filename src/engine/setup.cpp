@@ -85,6 +85,16 @@ OptimizerConfig optimizer_of(const TrainOptions& o) {
   return config;
 }
 
+// The loader knows text only by its tokens in the cache, so its errors get the name that the user gave.
+TrainLoader loader_for(const Recipe& recipe, const LoaderOptions& options) {
+  try {
+    return {recipe.train, options};
+  } catch (const InputError& error) {
+    const std::vector<std::string>& paths = recipe.settings.data;
+    refuse("--data {}{}: {}", paths.front(), paths.size() > 1 ? " ..." : "", error.what());
+  }
+}
+
 // A misspelt name should not have to wait for the data to be tokenised.
 void check_names(const TrainOptions& o) {
   if (o.model) named_model(*o.model);
@@ -125,8 +135,7 @@ Recipe make_recipe(TrainOptions options, std::optional<Model> resumed, bool gpu,
   o.model = o.model.value_or(model.family);
   o.seq = seq;
 
-  if (!o.data.empty())
-    recipe.loader.emplace(data, LoaderOptions{seq, model.vocab, seed, !o.no_shuffle.value_or(false)});
+  if (!o.data.empty()) recipe.loader = loader_for(recipe, {seq, model.vocab, seed, !o.no_shuffle.value_or(false)});
   choose_training(o, model, situation, recipe.loader ? recipe.loader->sequences_per_epoch() : 0);
   choose_cadence(o, recipe.validation.tokens());
 

@@ -61,6 +61,17 @@ class Trainer {
         monitor_(progress.step, recipe.schedule.steps, pace) {}
 
   TrainResult run(const TrainHooks& hooks) {
+    try {
+      return run_steps(hooks);
+    } catch (const InputError&) {
+      // A bad token deep in a large corpus is met only when its turn comes, and should not cost the steps before it.
+      if (unsaved_) save(false, true, true);
+      throw;
+    }
+  }
+
+ private:
+  TrainResult run_steps(const TrainHooks& hooks) {
     for (watch_.lap();;) {
       const int64_t number = progress_.step + 1;
       const bool last = number == recipe_.schedule.steps;
@@ -72,11 +83,13 @@ class Trainer {
       const bool pauses = validates || samples || saves;
 
       StepMetrics metrics = take_step(pauses);
+      unsaved_ = false;
       const bool best = validates && validate(metrics);
       journal_.add(metrics);
       monitor_.add(metrics);
       const std::optional<Ending> ending = ending_after(metrics, hooks);
       const bool sound = check_soundness(metrics, ending.has_value());
+      unsaved_ = sound && !saves;
       if (samples && sound) sample();
       if (sound && (best || saves || ending)) save(best, saves || ending, ending.has_value());
       if (ending) return result_of(recipe_, progress_, *ending);
@@ -85,7 +98,6 @@ class Trainer {
     }
   }
 
- private:
   // A step's time runs from the end of the one before, whose update the device was then still making.
   StepMetrics take_step(bool wait_for_update) {
     const int64_t batch = recipe_.step.batch;
@@ -188,6 +200,7 @@ class Trainer {
   Stopwatch watch_;
   Stopwatch since_save_;
   int skips_in_a_row_ = 0;
+  bool unsaved_ = false;  // the last step is whole, sound and in the journal, but in no checkpoint
 };
 
 }  // namespace

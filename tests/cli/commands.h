@@ -61,7 +61,8 @@ class Commands : public testing::Test {
 
   std::vector<std::string> names_in(const fs::path& path) const {
     std::vector<std::string> names;
-    for (const fs::directory_entry& entry : fs::directory_iterator(folder_ / path)) names.push_back(entry.path().filename());
+    for (const fs::directory_entry& entry : fs::directory_iterator(folder_ / path))
+      names.push_back(entry.path().filename());
     std::ranges::sort(names);
     return names;
   }
@@ -93,7 +94,8 @@ class OnDevice : public Commands, public testing::WithParamInterface<const char*
   static std::string here(const std::string& flags = "") { return fmt::format("--device {} {}", GetParam(), flags); }
 };
 
-#define LMSMITH_ON_EACH_DEVICE(Suite) \
-  INSTANTIATE_TEST_SUITE_P(On, Suite, testing::Values("cpu", "cuda"), [](const auto& test) { return std::string(test.param); })
+#define LMSMITH_ON_EACH_DEVICE(Suite)                                 \
+  INSTANTIATE_TEST_SUITE_P(On, Suite, testing::Values("cpu", "cuda"), \
+                           [](const auto& test) { return std::string(test.param); })
 
 }  // namespace lmsmith

@@ -50,7 +50,8 @@ TEST_P(Resuming, SurvivesKillsAtRandomMoments) {
   EXPECT_GT(landed, 0);
   train("killed", flags);
   expect_same_bits("killed", "whole", steps);
-  EXPECT_TRUE(read_file(folder_ / "killed/best/model.safetensors") == read_file(folder_ / "whole/best/model.safetensors"));
+  EXPECT_TRUE(read_file(folder_ / "killed/best/model.safetensors") ==
+              read_file(folder_ / "whole/best/model.safetensors"));
 }
 
 TEST_P(Resuming, GoesOnWithAnotherPlanOrDeviceAndSaysSo) {
@@ -86,7 +87,8 @@ TEST_F(Commands, AChangeToTheMathematicsIsRefusedEvenOnAFinishedRun) {
   for (const std::string flag : {"--width 64", "--seq 16", "--model llama", "--batch 8", "--seed 1", "--opt muon",
                                  "--lr 0.5", "--schedule linear", "--no-shuffle", "--init run", "--tokenizer gpt2",
                                  "--data other.txt", "--val-fraction 0.5", "--steps 10"}) {
-    EXPECT_THAT(train("run", flag, 2).err, AllOf(HasSubstr(flag.substr(0, flag.find(' '))), HasSubstr("another --out")));
+    EXPECT_THAT(train("run", flag, 2).err,
+                AllOf(HasSubstr(flag.substr(0, flag.find(' '))), HasSubstr("another --out")));
   }
   fs::rename(folder_ / "text.txt", folder_ / "moved.txt");
   EXPECT_THAT(train("run", "--data moved.txt").err, HasSubstr("already finished"));

@@ -58,7 +58,8 @@ TEST_P(Training, AveragesOverTheCountedTokensOfTheWholeStep) {
 
 TEST_P(Training, StopsWhenItDivergesAndSavesNoBadWeights) {
   for (const std::string steps : {"2", "50"}) {
-    const Outcome outcome = train(steps, here("--lr 1e30 --clip 0 --warmup 0 --save-every 1 --keep 0 --steps " + steps), 1);
+    const Outcome outcome =
+        train(steps, here("--lr 1e30 --clip 0 --warmup 0 --save-every 1 --keep 0 --steps " + steps), 1);
     EXPECT_THAT(outcome.err, AllOf(HasSubstr("error:"), HasSubstr("from step 2"), HasSubstr("--lr")));
     EXPECT_EQ(names_in(steps + "/checkpoints"), std::vector<std::string>{"step-00000001"});
     EXPECT_LE(metric(steps).size(), 11);
@@ -171,7 +172,8 @@ TEST_F(Commands, ADryRunPlansForAnotherMachineAndWritesNothing) {
   EXPECT_LE(json.at("device_bytes"), int64_t{3} << 30);
   EXPECT_GE(json.at("optimizer_bytes"), 8 * 124439808);
   EXPECT_FALSE(json.at("strategies").empty());
-  EXPECT_THAT(run(plan + "--memory-limit 3GiB --micro-batch 64", 2).err, AllOf(HasSubstr("3.00 GiB"), HasSubstr("use --micro-batch")));
+  EXPECT_THAT(run(plan + "--memory-limit 3GiB --micro-batch 64", 2).err,
+              AllOf(HasSubstr("3.00 GiB"), HasSubstr("use --micro-batch")));
   EXPECT_THAT(names_in("."), testing::ElementsAre("text.txt"));
 }
 

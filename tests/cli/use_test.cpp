@@ -6,13 +6,17 @@ namespace {
 
 class Using : public OnDevice {
  protected:
-  static std::string exact(const std::string& arguments) { return arguments + " --precision fp32 --threads 1 " + here(); }
+  static std::string exact(const std::string& arguments) {
+    return arguments + " --precision fp32 --threads 1 " + here();
+  }
   Json generated(const std::string& flags) const { return run_json(exact("generate run " + flags)); }
 };
 
 TEST_P(Using, SamplingLimitsMeanWhatTheySay) {
   train("run");
-  const auto ids = [&](const std::string& flags) { return generated("--prompt the --max-tokens 20 " + flags).at("ids"); };
+  const auto ids = [&](const std::string& flags) {
+    return generated("--prompt the --max-tokens 20 " + flags).at("ids");
+  };
   const Json greedy = ids("--temperature 0 --seed 1");
   EXPECT_EQ(greedy.size(), 20);
   for (const char* flags : {"--temperature 0 --seed 2", "--temperature 1e-30", "--top-k 1", "--top-p 1e-9"}) {
@@ -59,7 +63,8 @@ TEST_P(Using, MultipleChoiceIsTheSameAtAnyBatch) {
   for (int item = 0; item < 5; ++item) {
     std::vector<std::string> endings{"QZ", "JQXJ", "ZZZZZZ", "XQJ"};
     endings[item % 4] = "the small model";
-    items += dump_json({{"ctx", made_up_text(5 + 9 * item)}, {"endings", endings}, {"label", item < 3 ? item : 1}}) + "\n";
+    items +=
+        dump_json({{"ctx", made_up_text(5 + 9 * item)}, {"endings", endings}, {"label", item < 3 ? item : 1}}) + "\n";
   }
   folder_.write("items.jsonl", items);
   for (const int batch : {1, 3, 4, 7}) {
@@ -77,7 +82,8 @@ TEST_P(Using, ATunedModelGivesItsReplyAndStops) {
     chats += dump_json({{"messages", messages}}) + "\n";
   }
   folder_.write("chats.jsonl", chats);
-  const std::string tuning = exact("train --init base --data chats.jsonl --val-fraction 0 --out run --lr 0.005 --steps 250");
+  const std::string tuning =
+      exact("train --init base --data chats.jsonl --val-fraction 0 --out run --lr 0.005 --steps 250");
   run(tuning + " --stop-after 10");
   fs::remove_all(folder_ / "base");
   run(tuning);
@@ -92,7 +98,8 @@ TEST_F(Commands, TuningStartsFromTheWeightsAtALowerRate) {
   run("train --init base --data text.txt --out tuned --device cpu --precision fp32");
   EXPECT_LT(metric("tuned").front(), metric("base").front() - 0.5);
   EXPECT_LT(std::ranges::max(metric("tuned", "lr")), std::ranges::max(metric("base", "lr")) / 2);
-  EXPECT_THAT(run("train --init base --data text.txt --out bad --width 64", 2).err, HasSubstr("--width 32, not --width 64"));
+  EXPECT_THAT(run("train --init base --data text.txt --out bad --width 64", 2).err,
+              HasSubstr("--width 32, not --width 64"));
   EXPECT_THAT(run("train --init base --data text.txt --out bad --seq 64", 2).err, HasSubstr("--seq 32"));
 }
 

@@ -23,7 +23,8 @@ ModelConfig tiny(const std::string& family) {
 
 // Unlike the initial ones, these leave no layer at zero.
 void lively_weights(const Parameter& parameter, float* values) {
-  for (int64_t i = 0; i < parameter.size(); ++i) values[i] = 0.4F * std::sin(static_cast<float>(i * i % 1009 + parameter.id));
+  for (int64_t i = 0; i < parameter.size(); ++i)
+    values[i] = 0.4F * std::sin(static_cast<float>(i * i % 1009 + parameter.id));
 }
 
 float loss_of(std::span<const float> logits, Token target) {
@@ -45,7 +46,9 @@ void expect_decoding_to_match_scoring(const std::string& name) {
       return std::vector(losses.begin(), losses.end());
     };
     Decoder& decoder = inference.decoder();
-    const auto decoded = [&](size_t from, size_t to) { return loss_of(decoder.read(std::span(text).subspan(from, to - from)), text[to]); };
+    const auto decoded = [&](size_t from, size_t to) {
+      return loss_of(decoder.read(std::span(text).subspan(from, to - from)), text[to]);
+    };
     EXPECT_NEAR(decoded(0, 23), losses_from(0)[22], 1e-4) << family;
     for (size_t at = 23; at < 40; ++at) EXPECT_NEAR(decoded(at, at + 1), losses_from(0)[at], 1e-4) << family;
     EXPECT_FALSE(decoder.has_slid());
@@ -84,13 +87,16 @@ TEST(TrainStep, AVetoLeavesTheWeightsAndTheCountAlone) {
   TrainStep step(*backend, fit_step({.model = tiny("gpt2"), .seq = 4, .batch = 2}, {}, *backend));
   step.load(lively_weights);
   const auto loss_with = [&](bool veto) {
-    return step.run({.rate = 0.01,
-                     .counted_tokens = 8,
-                     .fill = [](int64_t, std::span<Token> inputs, std::span<Token> targets) {
-                       std::iota(inputs.begin(), inputs.end(), 0);
-                       std::iota(targets.begin(), targets.end(), 1);
-                     },
-                     .veto = [&](const StepOutcome& outcome) { return veto && outcome.grad_norm > 0; }}).loss;
+    return step
+        .run({.rate = 0.01,
+              .counted_tokens = 8,
+              .fill =
+                  [](int64_t, std::span<Token> inputs, std::span<Token> targets) {
+                    std::iota(inputs.begin(), inputs.end(), 0);
+                    std::iota(targets.begin(), targets.end(), 1);
+                  },
+              .veto = [&](const StepOutcome& outcome) { return veto && outcome.grad_norm > 0; }})
+        .loss;
   };
   const float first = loss_with(true);
   EXPECT_EQ(step.counters().updates, 0);
@@ -147,7 +153,9 @@ TEST(Fit, ARefusalNamesWhatWouldFit) {
 }
 
 TEST(Defaults, GrowWithTheDataAndTheDevice) {
-  const auto width_for = [](bool gpu, int64_t vocab, int64_t tokens) { return choose_model({}, {gpu, vocab, tokens}).width; };
+  const auto width_for = [](bool gpu, int64_t vocab, int64_t tokens) {
+    return choose_model({}, {gpu, vocab, tokens}).width;
+  };
   EXPECT_LT(width_for(true, 256, 10'000), width_for(true, 256, 1'000'000));
   EXPECT_LT(width_for(true, 256, 1'000'000), width_for(true, 256, 100'000'000));
   EXPECT_LT(width_for(false, 50257, 10'000'000'000), width_for(true, 50257, 10'000'000'000));
@@ -172,14 +180,15 @@ TEST(Defaults, Gpt2KeepsItsOwnRecipeAndTheOptimizerChangesNoSize) {
 
 TEST(ConfigFile, ReadsWhatItWritesAndWhatEditorsSave) {
   const TempFolder folder;
-  const TrainOptions options{.data = {"é \"a\"\\\n.txt", "b"}, .raw = true, .steps = 7, .lr = 1e30, .clip = 1e-20, .seed = INT64_MAX};
+  const TrainOptions options{
+      .data = {"é \"a\"\\\n.txt", "b"}, .raw = true, .steps = 7, .lr = 1e30, .clip = 1e-20, .seed = INT64_MAX};
   const std::string text = config_file_text(options);
   const TrainOptions back = read_config_file(folder.write("a.toml", text));
   EXPECT_EQ(back.data, options.data);
   EXPECT_EQ(config_file_text(back), text);
 
-  const TrainOptions saved =
-      read_config_file(folder.write("b.TOML", "\xEF\xBB\xBF# note\r\n\r\ndata = 'x y'\r\nmicro_batch = 2\r\ntokens = 1e9"));
+  const TrainOptions saved = read_config_file(
+      folder.write("b.TOML", "\xEF\xBB\xBF# note\r\n\r\ndata = 'x y'\r\nmicro_batch = 2\r\ntokens = 1e9"));
   EXPECT_EQ(saved.data, std::vector<std::string>{"x y"});
   EXPECT_EQ(saved.micro_batch, 2);
   EXPECT_EQ(saved.tokens, 1'000'000'000);
@@ -212,7 +221,8 @@ TEST(ConfigFile, RefusesFaultsByLine) {
 TEST(Monitor, WarnsOnlyOfStepsFarSlowerThanExpected) {
   const Pace pace{.expected_seconds = 0.5, .gpu = true};
   EXPECT_FALSE(slowness_warning(pace, 1.5));
-  EXPECT_THAT(slowness_warning(pace, 49).value_or(""), testing::AllOf(HasSubstr("98 times"), HasSubstr("--memory-limit")));
+  EXPECT_THAT(slowness_warning(pace, 49).value_or(""),
+              testing::AllOf(HasSubstr("98 times"), HasSubstr("--memory-limit")));
 }
 
 TEST(Monitor, SamplesCannotControlTheTerminal) { EXPECT_EQ(printable("é\x1B[2J\xFF\r\n"), "é\uFFFD[2J\uFFFD\n"); }

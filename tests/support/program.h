@@ -31,8 +31,8 @@ class Process {
     std::vector<std::string> words{fs::read_symlink("/proc/self/exe").parent_path().parent_path() / "lmsmith"};
     std::istringstream line(arguments);
     for (std::string word; line >> std::quoted(word);) words.push_back(word);
-    std::vector<std::string> variables{"LMSMITH_CACHE=" + (folder / ".cache").string(), "PATH=",
-                                       "HF_HOME=" + (folder / ".hub").string(), "HF_HUB_OFFLINE=1"};
+    std::vector<std::string> variables{"LMSMITH_CACHE=" + (folder / ".cache").string(),
+                                       "PATH=", "HF_HOME=" + (folder / ".hub").string(), "HF_HUB_OFFLINE=1"};
     for (char** variable = environ; *variable != nullptr; ++variable) variables.emplace_back(*variable);
     const std::vector<char*> argv = pointers_to(words);
     const std::vector<char*> envp = pointers_to(variables);

@@ -27,7 +27,8 @@ std::vector<InstructionSet> instruction_sets() {
   if (!__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512bw")) return sets;
   sets.push_back({"avx512", "cpu-avx512"});
   if (!__builtin_cpu_supports("avx512bf16")) return sets;
-  sets.push_back({"avx512-bf16", "cpu-avx512", Units::bf16_dot});
+  // On Intel's processors the dot product of pairs does half the work of an fp32 multiply-add in the same time.
+  sets.insert(__builtin_cpu_is("intel") ? sets.end() - 1 : sets.end(), {"avx512-bf16", "cpu-avx512", Units::bf16_dot});
   if (os::enable_amx()) sets.push_back({"amx", "cpu-avx512", Units::amx});
 #endif
   return sets;

@@ -75,8 +75,10 @@ void multiply_tiles(const Product& p, Lookahead& ahead, std::index_sequence<kSha
 
 #ifdef LMSMITH_BF16_INSTRUCTIONS
 // Tiles 0 to 3 hold a square of the sums, 4 and 5 its rows of A, and 6 and 7 its columns of B.
-void multiply_amx(const Product& p, Lookahead& ahead) {
+void multiply_amx(const Product& product, Lookahead& ahead) {
   constexpr int64_t kSide = 16;
+  const Product p = product;  // copies stay in registers across the instructions that touch memory
+  Lookahead::Run run = ahead.run;
   const Amx amx;
   for (int64_t column = 0; column < p.cols; column += 2 * kSide) {
     for (int64_t row = 0; row < p.rows; row += 2 * kSide) {
@@ -89,9 +91,9 @@ void multiply_amx(const Product& p, Lookahead& ahead) {
       };
       for_sums(
           [&]<int kTile>(float* c) { p.addend != nullptr ? Amx::load<kTile>(c, p.c_stride) : Amx::zero<kTile>(); });
-      for (int64_t step = 0; step < p.depth; step += kSide) {
-        const float* a = p.a + row * p.a_row + step * p.a_step;
-        const float* b = p.b + column / kTileColumns * p.b_panel + column % kTileColumns + step * p.b_stride;
+      const float* a = p.a + row * p.a_row;
+      const float* b = p.b + column / kTileColumns * p.b_panel + column % kTileColumns;
+      for (int64_t step = 0; step < p.depth; step += kSide, a += kSide * p.a_step, b += kSide * p.b_stride) {
         Amx::load<4>(a, p.a_row);
         Amx::load<6>(b, p.b_stride);
         Amx::multiply<0, 4, 6>();
@@ -100,11 +102,12 @@ void multiply_amx(const Product& p, Lookahead& ahead) {
         Amx::load<5>(a + kSide * p.a_row, p.a_row);
         Amx::multiply<2, 5, 6>();
         Amx::multiply<3, 5, 7>();
-        for (int line = 0; line < 6; ++line) ahead.fetch_line(ahead.run);
+        for (int line = 0; line < 6; ++line) ahead.fetch_line(run);
       }
       for_sums([&]<int kTile>(float* c) { Amx::store<kTile>(c, p.c_stride); });
     }
   }
+  ahead.run = run;
 }
 #endif
 

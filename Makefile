@@ -18,7 +18,7 @@ configure:
 	$(call configure,$(BUILD))
 
 demo: all
-	@scripts/demo.sh $(BUILD)/lmsmith
+	@scripts/demo.sh $(BUILD)
 
 test: configure
 	$(call compile,$(BUILD))

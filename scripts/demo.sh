@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# Trains a small model on real text for about a minute, and prints what it writes.
+# Trains a small model on real text for about a minute, and prints what it writes. Each time it starts afresh.
 #
-#   scripts/demo.sh PROGRAM
+#   scripts/demo.sh BUILD
 set -euo pipefail
-program=$1
+program=$1/lmsmith run=$1/demo
+readonly seconds=55
 
 show() {
   echo "+ ${*@Q}" | sed -E "s/'([-_./[:alnum:]]+)'/\1/g" >&2
@@ -12,12 +13,22 @@ show() {
 
 scripts/setup.sh demo
 if [[ -r /usr/share/dictd/gcide.dict.dz ]]; then
-  data=(/usr/share/dictd/gcide.dict.dz) run=runs/demo prompt='Language \Lan"guage\, n.'
+  data=(/usr/share/dictd/gcide.dict.dz) prompt='Language \Lan"guage\, n.'
 else
-  echo "The dictionary is not here, so the model learns from licences and this project's manual instead."
-  mapfile -t data < <(find /usr/share/common-licenses docs README.md -type f 2>/dev/null | sort)
-  run=runs/demo-licences prompt='You may'
+  echo "The dictionary is not here, so the model learns from this project's own text instead."
+  data=(README.md 'docs/*.md' src) prompt='// The '
 fi
 
-show "$program" train --data "${data[@]}" --out "$run"
+if [[ $("$program" doctor --json) == *'"cuda:0"'* ]]; then
+  shape=(--layers 6 --width 384 --seq 512 --batch 32)
+else
+  shape=(--layers 3 --width 128 --seq 128 --batch 8)
+fi
+# A short benchmark tells how many steps this machine does in the time.
+steps=$("$program" bench "${shape[@]}" --steps 30 --json |
+  awk -F '"ms_per_step":' -v seconds=$seconds '{ print 100 * int(10 * seconds / $2 + 1) }')
+
+rm -rf "$run"
+show "$program" train --data "${data[@]}" "${shape[@]}" --steps "$steps" --val-tokens 50000 --out "$run"
 show "$program" generate "$run" --prompt "$prompt" --max-tokens 400
+echo

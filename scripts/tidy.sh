@@ -11,7 +11,7 @@ export clang_version=${CLANG_VERSION:-22}
 export cache=${XDG_CACHE_HOME:-$HOME/.cache}/lmsmith/tidy
 settings=$("clang-tidy-$clang_version" --version | grep version; cat .clang-tidy tests/.clang-tidy)
 nvcc=$(sed -n 's/^CUDAToolkit_NVCC_EXECUTABLE:[A-Z]*=//p' "$build/CMakeCache.txt")
-export settings cuda=${nvcc%/bin/nvcc}
+export build settings cuda=${nvcc%/bin/nvcc}
 
 # Takes a source and its compile command, of which clang needs only the macros and the include paths.
 check() {
@@ -29,7 +29,7 @@ check() {
 
   # shellcheck disable=SC2162 # read must undo the escapes in the list of dependencies
   read -a files < <("clang++-$clang_version" "${flags[@]}" -M -MT all "$source")
-  key=$({ echo "$settings $source ${flags[*]}" && cat "${files[@]:1}"; } | LC_ALL=C sed "s|$PWD/||g" | sha1sum)
+  key=$({ echo "$settings $source ${flags[*]}" && cat "${files[@]:1}"; } | LC_ALL=C sed "s|$build/||g; s|$PWD/||g" | sha1sum)
   key=$cache/${key%% *}
   if [[ ! -e $key ]] && ! output=$("clang-tidy-$clang_version" --quiet "$source" -- "${flags[@]}" 2>&1); then
     echo "$output"

@@ -9,6 +9,10 @@
 
 namespace lmsmith {
 
+// The exit statuses of a run that a signal stopped.
+constexpr int kInterrupted = 130;
+constexpr int kTryAgain = 75;  // EX_TEMPFAIL, which schedulers take as a request to be queued again
+
 // The headings of `lmsmith --help`.
 enum class Topic : uint8_t { training, models, data, machine };
 

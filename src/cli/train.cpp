@@ -11,9 +11,6 @@
 namespace lmsmith {
 namespace {
 
-constexpr int kInterrupted = 130;
-constexpr int kTryAgain = 75;  // EX_TEMPFAIL, which schedulers take as a request to be queued again
-
 Json or_null(const std::optional<double>& value) { return value ? Json(*value) : Json(); }
 
 void show_plan(const Launch& launch, bool json) {

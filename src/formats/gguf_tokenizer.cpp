@@ -16,7 +16,9 @@ void add_vocabulary(GgufKeys& keys, const Tokenizer& tokenizer, int64_t vocab) {
   std::vector<std::string> tokens;
   std::vector<int32_t> types;
   for (Token id = 0; id < vocab; ++id) {
-    const TokenType type = id < tokenizer.size() ? tokenizer.type_of(id) : TokenType::unused;
+    TokenType type = id < tokenizer.size() ? tokenizer.type_of(id) : TokenType::unused;
+    // llama.cpp would print the byte that ends a reply.
+    if (tokenizer.is_bytes() && std::ranges::count(tokenizer.stop_ids(), id) > 0) type = TokenType::control;
     types.push_back(static_cast<int32_t>(type));
     if (type == TokenType::unused) {
       tokens.push_back(fmt::format("<|unused_{}|>", id));

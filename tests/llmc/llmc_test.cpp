@@ -123,7 +123,7 @@ TEST_F(LlmcRun, ResumesBitForBitPastADamagedCheckpoint) {
   options_.save_every = 70;
   options_.skip_norm_z = 0.1;
   for (const char* precision : {"fp32", "bf16", "fp16"}) {
-    options_.device.precision = precision;
+    options_.device = {precision == std::string("fp16") ? "reference" : "cpu", 1, precision};
     options_.out = folder_ / precision;
     options_.resume = 1;
     EXPECT_THAT(train(), HasSubstr("skipping update due to grad z-score of "));

@@ -1,0 +1,31 @@
+"""The public models that the tests share."""
+
+from pathlib import Path
+
+import pytest
+from huggingface_hub import snapshot_download
+
+pytest.register_assert_rewrite("referees")
+
+MODEL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.json",
+    "merges.txt",
+]
+
+
+@pytest.fixture(scope="session")
+def gpt2_folder():
+    return Path(snapshot_download("openai-community/gpt2", allow_patterns=MODEL_FILES))
+
+
+@pytest.fixture(scope="session")
+def smollm_folder():
+    try:
+        return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=MODEL_FILES))
+    except OSError as error:
+        pytest.skip(f"the hub does not serve SmolLM2: {error}")

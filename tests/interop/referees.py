@@ -1,0 +1,76 @@
+"""Running lmsmith and its referees, and comparing what they say."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+PROGRAM = Path(os.environ["LMSMITH"])
+# The opening of Shakespeare's Coriolanus, with which tinyshakespeare begins.
+CORIOLANUS = Path(__file__).with_name("coriolanus.txt")
+EXACT = ("--precision", "fp32")
+
+
+def run(*command, status=0, **options):
+    if "input" not in options:
+        options["stdin"] = subprocess.DEVNULL
+    done = subprocess.run([str(word) for word in command], check=False, capture_output=True, timeout=600, **options)
+    assert done.returncode == status, done.stderr.decode(errors="replace")[-3000:]
+    return done
+
+
+def lmsmith(*arguments, **options):
+    """Returns standard output, which is parsed if --json was given."""
+    out = run(PROGRAM, *arguments, **options).stdout.decode(errors="replace")
+    return json.loads(out) if "--json" in arguments else out
+
+
+def greedy(model, prompt, count, *flags):
+    return lmsmith(
+        "generate", model, "--prompt", prompt, "--max-tokens", count, "--temperature", 0, *EXACT, *flags, "--json"
+    )
+
+
+def export(model, kind, out, dtype="fp32"):
+    lmsmith("export", model, "--format", kind, "--out", out, "--dtype", dtype)
+    return out
+
+
+def write_shard(path, ids, wide=False):
+    header = np.zeros(256, "<i4")
+    header[:3] = (20240801, 7, len(ids)) if wide else (20240520, 1, len(ids))
+    path.write_bytes(header.tobytes() + np.array(ids, "<u4" if wide else "<u2").tobytes())
+    return path
+
+
+def transformers_model(folder):
+    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not report["missing_keys"] and not report["mismatched_keys"], report
+    return model.eval()
+
+
+def transformers_greedy(model, ids, count):
+    with torch.no_grad():
+        made = model.generate(torch.tensor([ids]), max_new_tokens=count, do_sample=False, pad_token_id=0)
+    return made[0, len(ids) :].tolist()
+
+
+def assert_same_logits_and_gradients(ours, theirs, ids, scratch):
+    run(PROGRAM.parent / "tests/interop_dump", ours, scratch, input=" ".join(map(str, ids)).encode())
+    outputs, gradients = load_file(scratch / "outputs.safetensors"), load_file(scratch / "model.safetensors")
+
+    theirs.get_input_embeddings().padding_idx = None  # or the pad token's row would lose its gradient
+    logits = theirs(torch.tensor([ids[:-1]])).logits[0]
+    loss = torch.nn.functional.cross_entropy(logits, torch.tensor(ids[1:]))
+    loss.backward()
+    assert (outputs["logits"] - logits).abs().max() < 1e-3
+    assert (outputs["loss"] - loss).abs() < 1e-4
+    assert gradients.keys() == dict(theirs.named_parameters()).keys()
+    for name, parameter in theirs.named_parameters():
+        assert (gradients[name] - parameter.grad).norm() < 1e-3 * parameter.grad.norm(), name
+    theirs.zero_grad()

@@ -1,1 +1,2 @@
 lmsmith_tests(engine USES engine)
+add_subdirectory(llmc)

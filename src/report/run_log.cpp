@@ -1,6 +1,9 @@
 #include "report/run_log.h"
 
 #include <algorithm>
+#include <array>
+#include <charconv>
+#include <cmath>
 #include <fstream>
 #include <nlohmann/json.hpp>
 
@@ -31,36 +34,66 @@ void for_each_line(const fs::path& file, const Visit& visit) {
     if (++number == 1 && line.starts_with(kByteOrderMark)) line.erase(0, kByteOrderMark.size());
     if (line.find('\0') != std::string::npos && number == 1)
       refuse("{} is not UTF-8 text; save it as UTF-8", file.string());
-    if (!trimmed(line).empty()) visit(trimmed(line), number, !in.eof());
+    if (!trimmed(line).empty()) visit(trimmed(line), number, !in.eof() || contains(line, "\r"));
   }
 }
 
-template <class Visit>
-void for_each_record(const fs::path& file, const Visit& visit) {
-  for_each_line(file, [&](std::string_view line, int64_t number, bool ended) {
-    if (!ended && !Json::accept(line)) return;
-    const std::string source = fmt::format("{} line {}", file.native(), number);
-    const Json record = parse_json(line, source);
-    const auto step = record.find("step");
-    if (step == record.end() || !step->is_number()) refuse("{}: there is no \"step\"; mend or remove the line", source);
-    visit(record, step->get<double>());
-  });
+// Empty for a last line that is still being written.
+std::optional<Json> parse_record(const fs::path& file, std::string_view line, int64_t number, bool ended) {
+  if (!ended && !Json::accept(line)) return std::nullopt;
+  const std::string source = fmt::format("{} line {}", file.native(), number);
+  Json record = parse_json(line, source);
+  if (!record.contains("step") || !record["step"].is_number()) {
+    refuse("{}: there is no \"step\"; mend or remove the line", source);
+  }
+  return record;
 }
 
-std::optional<double> number_at(const Json& record, std::string_view key) {
-  const auto value = record.find(key);
-  return value != record.end() && value->is_number() ? std::optional(value->get<double>()) : std::nullopt;
+using Numbers = std::vector<std::pair<std::string_view, double>>;
+
+// Reads {"step":1,"key":number,...} as the trainer writes it, much faster than the JSON library. False for any other
+// line.
+bool scan_numbers(std::string_view line, Numbers& numbers) {
+  if (!line.starts_with("{\"step\":")) return false;
+  for (line.remove_prefix(1); line.starts_with('"'); line.remove_prefix(1)) {
+    const size_t quote = line.find('"', 1);
+    if (quote == std::string_view::npos || !line.substr(quote).starts_with("\":")) return false;
+    double& value = numbers.emplace_back(line.substr(1, quote - 1), 0).second;
+    const auto [end, status] = std::from_chars(line.begin() + quote + 2, line.end(), value);
+    if (status != std::errc() || !std::isfinite(value)) return false;
+    line = {end, line.end()};
+    if (!line.starts_with(',')) return line == "}";
+  }
+  return false;
+}
+
+void add_step(const Numbers& numbers, RunLog& run) {
+  constexpr std::array<std::string_view, 6> kPlotted = {"loss", "val_loss", "val_bpb", "lr", "grad_norm", "tok_per_s"};
+  Bucket& now = run.end;
+  for (const auto& [key, value] : numbers) {
+    if (key == "step") now.step = value;
+    if (key == "tokens") now.tokens = value;
+    if (key == "ms") now.seconds += value / 1000;
+    if (key == "skipped") ++run.skipped_steps;
+  }
+  for (const auto& [key, value] : numbers) {
+    if (std::ranges::count(kPlotted, key) == 0) continue;
+    run.series[std::string(key)].add({now.step, now.tokens, now.seconds, value, value, value, 1});
+  }
 }
 
 void read_metrics(const fs::path& file, RunLog& run) {
-  for_each_record(file, [&](const Json& record, double step) {
-    Bucket& now = run.end;
-    now = {step, number_at(record, "tokens").value_or(now.tokens),
-           now.seconds + number_at(record, "ms").value_or(0) / 1000};
-    if (record.contains("skipped") && record["skipped"] == true) ++run.skipped_steps;
-    for (const char* key : {"loss", "val_loss", "val_bpb", "lr", "grad_norm", "tok_per_s"}) {
-      if (const auto value = number_at(record, key))
-        run.series[key].add({now.step, now.tokens, now.seconds, *value, *value, *value, 1});
+  Numbers numbers;
+  for_each_line(file, [&](std::string_view line, int64_t number, bool ended) {
+    numbers.clear();
+    if (scan_numbers(line, numbers)) {
+      add_step(numbers, run);
+    } else if (const std::optional<Json> record = parse_record(file, line, number, ended)) {
+      numbers.clear();
+      for (const auto& [key, value] : record->get_ref<const Json::object_t&>()) {
+        if (value.is_number() || value == true) numbers.emplace_back(key, value.is_number() ? value.get<double>() : 1);
+      }
+      add_step(numbers, run);
     }
   });
 }
@@ -79,8 +112,9 @@ void read_settings(const fs::path& file, RunLog& run) {
 
 void read_samples(const fs::path& file, RunLog& run) {
   std::vector<Sample> all;
-  for_each_record(file, [&](const Json& record, double step) {
-    if (record.contains("text") && record["text"].is_string()) all.push_back({step, record["text"]});
+  for_each_line(file, [&](std::string_view line, int64_t number, bool ended) {
+    Json record = parse_record(file, line, number, ended).value_or(Json::object());
+    if (record["text"].is_string()) all.push_back({record["step"], record["text"]});
   });
   const size_t kept = std::min(all.size(), RunLog::kMaxSamples);
   for (size_t i = 1; i <= kept; ++i) run.samples.push_back(std::move(all[i * all.size() / kept - 1]));

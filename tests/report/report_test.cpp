@@ -64,6 +64,8 @@ TEST(Report, RefusesWhatIsNotARun) {
   EXPECT_THAT(read, Refuses("no metrics.jsonl", "train --out"));
   folder.write("metrics.jsonl", "{\"step\":1}\n{\"step\":\n{\"step\":3}\n");
   EXPECT_THAT(read, Refuses("metrics.jsonl line 2", "not valid JSON"));
+  folder.write("metrics.jsonl", "{\"step\":1}\r{\"step\":2}\r");
+  EXPECT_THAT(read, Refuses("line 1", "not valid JSON"));
   folder.write("metrics.jsonl", "[1]\n");
   EXPECT_THAT(read, Refuses("line 1", "\"step\""));
   folder.write("metrics.jsonl", std::string_view("\xFF\xFE{\0}\0", 6));

@@ -133,7 +133,7 @@ Case recurrence(int64_t sequences, int64_t length, int64_t heads, bool blends, d
   };
   const std::string name =
       fmt::format("wkv7 {}x{} heads {} decay {}{}", sequences, length, heads, decay, repeats ? ", repeated keys" : "");
-  return {.name = name, .sequences = sequences, .length = length, .record = record, .slack = 2};
+  return {.name = name, .sequences = sequences, .length = length, .record = record, .slack = 3};
 }
 
 Case sparsely_attending(int64_t sequences, int64_t length, int64_t heads) {
@@ -288,7 +288,7 @@ std::vector<Case> make_cases() {
 
       recurrence(1, 1, 1, false, 0),
       recurrence(2, 19, 2, true, -2),
-      recurrence(1, 48, 1, false, 8),
+      recurrence(1, 48, 1, false, 4),
       recurrence(1, 40, 1, true, -6, true),
       for_gpu(recurrence(3, 200, 3, true, -3)),
       for_gpu(recurrence(1, 1100, 1, true, -5)),

@@ -49,7 +49,8 @@ Tensor guard_of(const Program& program, int32_t id) {
 }
 
 void poison(Executable& executable, const Tensor& tensor) {
-  executable.upload(tensor, std::string(tensor.bytes(), kPoison).data());
+  executable.backend().upload(executable.address_of(tensor), std::string(tensor.bytes(), kPoison).data(),
+                              tensor.bytes());
 }
 
 void poison_all(Executable& executable, const Parameters& parameters) {

@@ -7,6 +7,7 @@
 #include "backends/cuda/handles.h"
 #include "backends/cuda/hopper/kernels.h"
 #include "backends/cuda/routine.h"
+#include "backends/cuda/rwkv.h"
 #include "core/fail.h"
 #include "core/log.h"
 #include "core/os.h"
@@ -95,7 +96,8 @@ class CudaBackend final : public Backend {
     if (capability >= 70) info_.fastest = capability >= 80 ? Precision::bf16 : Precision::fp16;
     for (const auto add :
          {add_activation_kernels, add_attention_kernels, add_elementwise_kernels, add_embed_kernels, add_loss_kernels,
-          add_matmul_kernels, add_norm_kernels, add_rotary_kernels, add_update_kernels}) {
+          add_matmul_kernels, add_norm_kernels, add_rotary_kernels, add_update_kernels, add_low_bit_kernels,
+          add_sparse_attention_kernels, add_token_shift_kernels, add_wkv_backward_kernels, add_wkv_forward_kernels}) {
       add(kernels_);
     }
   }

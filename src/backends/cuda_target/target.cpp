@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "backends/cuda_target/rwkv.h"
 #include "ops/embed.h"
 #include "ops/loss.h"
 #include "ops/norm.h"
@@ -63,7 +64,7 @@ int64_t bytes_wanted(const Abilities& abilities, const Op& any) {
   }
   if (any.as<Attention>() != nullptr) return kCudnnOwnBytes;
   if (any.as<Reduce>() != nullptr || any.as<MuonMomentum>() != nullptr) return kMostReductionBlocks * kFloat;
-  return 0;
+  return rwkv_scratch_bytes(abilities, any);
 }
 
 // The copy engine wants rows that start on 16 bytes.

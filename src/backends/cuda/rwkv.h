@@ -1,0 +1,14 @@
+// The kernels of RWKV and of low-bit training, each in the file of its name.
+#pragma once
+
+#include "backends/cuda/context.h"
+
+namespace lmsmith::cuda {
+
+void add_low_bit_kernels(Kernels& kernels);
+void add_sparse_attention_kernels(Kernels& kernels);
+void add_token_shift_kernels(Kernels& kernels);
+void add_wkv_backward_kernels(Kernels& kernels);
+void add_wkv_forward_kernels(Kernels& kernels);
+
+}  // namespace lmsmith::cuda

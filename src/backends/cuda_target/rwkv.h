@@ -1,0 +1,18 @@
+// How the kernels of RWKV and of low-bit training are sized, and the scratch that they need.
+#pragma once
+
+#include "backends/cuda_target/target.h"
+#include "ops/rwkv.h"
+
+namespace lmsmith::cuda {
+
+constexpr int64_t kMostTileBytes = 99 * kKiB;  // the shared memory that a block can have on every card from Ampere on
+inline bool spills_tiles(const Abilities& abilities) { return abilities.capability < 80; }
+
+// The pieces that each sequence is cut into, so that a few long ones still fill the card.
+int64_t wkv_segments(const Abilities& abilities, const wkv::Layer& layer);
+
+// 0 for any other op.
+int64_t rwkv_scratch_bytes(const Abilities& abilities, const Op& any);
+
+}  // namespace lmsmith::cuda

@@ -5,12 +5,12 @@ include(CMakePackageConfigHelpers)
 
 get_property(modules GLOBAL PROPERTY LMSMITH_MODULES)
 set_target_properties(${modules} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
-if(TARGET lmsmith_cuda_module)
-  # The toolkit's libraries are often not on the loader's path.
-  foreach(property BUILD_RPATH INSTALL_RPATH)
-    set_property(TARGET lmsmith_cuda_module APPEND PROPERTY ${property} ${CUDAToolkit_LIBRARY_DIR} /usr/local/cuda/lib64)
-  endforeach()
-endif()
+# NVIDIA's libraries are often not on the loader's path.
+set(nvidia_modules ${modules})
+list(FILTER nvidia_modules INCLUDE REGEX "cuda|cudnn|nccl")
+foreach(property BUILD_RPATH INSTALL_RPATH)
+  set_property(TARGET ${nvidia_modules} APPEND PROPERTY ${property} ${CUDAToolkit_LIBRARY_DIR} /usr/local/cuda/lib64)
+endforeach()
 install(TARGETS ${modules} DESTINATION lib/lmsmith)
 install(TARGETS lmsmith_library EXPORT lmsmith DESTINATION lib INCLUDES DESTINATION include)
 

@@ -34,7 +34,7 @@ add() {
   done
 }
 
-files=("$build"/lmsmit[h] "$build"/modules/*.so "$build"/bench/*_bench)
+files=("$build"/lmsmith "$build"/modules/*.so)
 if $tests; then files+=("$build"/tests/*_tests); fi
 for file in "${files[@]}"; do add "$file" "${file#"$build"/}"; done
 

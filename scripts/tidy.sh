@@ -41,6 +41,7 @@ export -f check
 
 mkdir -p "$cache"
 find "$cache" -type f -mtime +30 -delete
+# Of a folder's unity files, which differ only in the instruction set, one is enough.
 jq --join-output --arg pattern "${2-}" '
-    unique_by(.file)[] | select(.file | test($pattern)) | .file + "\u0000" + .command + "\u0000"' "$build/compile_commands.json" |
+    unique_by(.file | sub("/CMakeFiles/.*"; ""))[] | select(.file | test($pattern)) | .file + "\u0000" + .command + "\u0000"' "$build/compile_commands.json" |
   xargs -0 -r -n 2 -P "${JOBS:-$(nproc)}" bash -c 'check "$@"' check

@@ -10,7 +10,7 @@ cd -P "$(dirname "$0")/.."
 export clang_version=${CLANG_VERSION:-22}
 export cache=${XDG_CACHE_HOME:-$HOME/.cache}/lmsmith/tidy
 settings=$("clang-tidy-$clang_version" --version | grep version; cat .clang-tidy tests/.clang-tidy)
-nvcc=$(sed -n 's/^CUDAToolkit_NVCC_EXECUTABLE:[A-Z]*=//p' "$build/CMakeCache.txt")
+nvcc=$(sed -n 's/^CMAKE_CUDA_COMPILER:[A-Z]*=//p' "$build/CMakeCache.txt")
 export build settings cuda=${nvcc%/bin/nvcc}
 
 # Takes a source and its compile command, of which clang needs only the macros and the include paths.
@@ -25,7 +25,9 @@ check() {
       -D* | -I* | -std=* | -march=*) flags+=("${words[i]}") ;;
     esac
   done
-  if [[ $source == *.cu ]]; then flags+=(-x cuda --cuda-host-only --cuda-path="$cuda" --cuda-gpu-arch=sm_90a); fi
+  if [[ $source == *.cu ]]; then
+    flags+=(-x cuda --cuda-host-only --cuda-path="$cuda" --cuda-gpu-arch=sm_90a -isystem "$cuda/include/cccl")
+  fi
 
   # shellcheck disable=SC2162 # read must undo the escapes in the list of dependencies
   read -a files < <("clang++-$clang_version" "${flags[@]}" -M -MT all "$source")

@@ -22,7 +22,6 @@ constexpr std::array kSizes{Size{2, 64, 64},   Size{4, 128, 128},   Size{6, 256,
                             Size{8, 512, 512}, Size{12, 768, 1024}, Size{24, 1024, 1024}};
 
 constexpr double kTokensPerParameter = 20;  // the best use of a fixed amount of computing (Hoffmann et al., 2022)
-constexpr double kMostEpochs = 2.5;
 constexpr int64_t kFewestSteps = 100;
 constexpr int64_t kFewestTuningSteps = 20;
 constexpr int64_t kShortestSeq = 32;
@@ -41,7 +40,9 @@ double parameters_in(const Size& size, int64_t vocab) {
 // What a model of this size can use of this data.
 double useful_tokens(const Size& size, const Situation& situation) {
   const double wanted = kTokensPerParameter * parameters_in(size, situation.vocab);
-  return situation.tokens == 0 ? wanted : std::min(wanted, kMostEpochs * static_cast<double>(situation.tokens));
+  // Repeats still help a little, but on a CPU the user waits for each of them.
+  const double most_epochs = situation.gpu ? 2.5 : 1.5;
+  return situation.tokens == 0 ? wanted : std::min(wanted, most_epochs * static_cast<double>(situation.tokens));
 }
 
 // The largest that has no more weights in its blocks than there are tokens, and that the device can afford to train.

@@ -66,14 +66,14 @@ void finish(const Matmul& op, const Block& block, Matrix sums, Array column_sums
 // Of the ways to cut the output into blocks, the one whose busiest thread ends first.
 class Grid {
  public:
-  Grid(const Matmul& op, int threads) : m_(op.m()), n_(op.n()), batch_(op.batch) {
+  Grid(const Matmul& op, Units units, int threads) : m_(op.m()), n_(op.n()), batch_(op.batch) {
     // What it costs to bring in an element of A or B, counted in multiplications.
     constexpr int64_t kCostOfA = 8;
     constexpr int64_t kCostOfB = 16;
     int64_t least = std::numeric_limits<int64_t>::max();
     const int64_t fewest = ceil_div(m_, kBlockRows);
     for (int64_t cuts = fewest; cuts < fewest + threads; ++cuts) {
-      const int64_t rows = std::min(round_up(ceil_div(m_, cuts), kTileRows), m_);
+      const int64_t rows = std::min(round_up(ceil_div(m_, cuts), units == Units::amx ? kAmxSquare : kTileRows), m_);
       for (int64_t cols = kSlabColumns; cols > 0; cols -= kTileColumns) {
         const int64_t rounds = ceil_div(batch_ * ceil_div(m_, rows) * ceil_div(n_, cols), threads);
         const int64_t cost = rounds * (rows * cols + kCostOfA * rows + kCostOfB * cols);
@@ -107,13 +107,21 @@ struct Slab {
   Span depth;
 };
 
+// Whether tiles can keep their sums in the output itself.
+bool adds_up_in_place(const Matmul& op, Units units) {
+  if (op.out.dtype != DType::f32) return false;
+  if (units != Units::amx) return op.n() % kLanes == 0;
+  const bool plain = op.scale == 1 && !op.bias && (!op.residual || (op.residual == op.out && op.residual_scale == 1));
+  return plain && op.m() % kAmxSquare == 0 && op.n() % kAmxSquare == 0;
+}
+
 // Multiplies blocks on one thread.
 class BlockMultiplier {
  public:
   BlockMultiplier(const Matmul& op, const Context& context, int thread, Array column_sums)
       : op_(op),
         units_(context.units_for(op.a.dtype)),
-        in_place_(op.out.dtype == DType::f32 && op.n() % kLanes == 0 && units_ != Units::amx),
+        in_place_(adds_up_in_place(op, units_)),
         packed_(*reinterpret_cast<Packed*>(context.workspace(thread))),
         column_sums_(column_sums) {}
 
@@ -195,13 +203,13 @@ class BlockMultiplier {
 
   const Matmul& op_;
   Units units_;
-  bool in_place_;  // tiles add up in the output itself
+  bool in_place_;
   Packed& packed_;
   Array column_sums_;
 };
 
 void multiply_blocks(const Matmul& op, Context& context) {
-  const Grid grid(op, context.pool.threads());
+  const Grid grid(op, context.units_for(op.a.dtype), context.pool.threads());
   if (!op.also.column_sums) {
     return context.pool.run(grid.size(), [&](int64_t i, int thread) {
       BlockMultiplier(op, context, thread, {}).run(grid[i], grid[i + 1]);

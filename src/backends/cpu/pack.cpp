@@ -15,33 +15,48 @@ void pairs_by_item(Matrix from, int64_t items, int64_t depth, float* to, int64_t
   }
 }
 
-// to[pair, item]
-void pairs_by_depth(Matrix from, int64_t items, int64_t depth, float* to, int64_t stride) {
+// Calls put(pair, first item, Vec) for a stretch of pairs, reading each stored row from end to end.
+template <class Put>
+HWY_INLINE void for_pairs_by_depth(const Source& source, int64_t first, int64_t count, const Put& put) {
   const hn::RebindToUnsigned<Floats> words;
-  for (int64_t p = 0; p < 2 * pairs_in(depth); p += 2, to += stride) {
-    const Array even = p < depth ? from[p] : Array();
-    const Array odd = p + 1 < depth ? from[p + 1] : Array();
+  const int64_t items = source.items;
+  for (int64_t pair = first; pair < first + count; ++pair) {
+    const Array even = 2 * pair < source.depth ? source.start[2 * pair] : Array();
+    const Array odd = 2 * pair + 1 < source.depth ? source.start[2 * pair + 1] : Array();
     for_lanes(items, [&](Lanes at) LMSMITH_INLINE {
       const auto low = hn::ShiftRight<16>(hn::BitCast(words, even ? even[at] : splat(0)));
-      store(to + at.first, hn::BitCast(Floats(), low) | (odd ? odd[at] : splat(0)));
+      put(pair, at.first, hn::BitCast(Floats(), low) | (odd ? odd[at] : splat(0)));
     });
   }
 }
 
-// In the layout that is not the source's own.
-void pairs_transposed(const Source& source, float* to, int64_t stride) {
+void pack_band_pairs(const Source& a, float* to) {
+  if (a.by_item) return pairs_by_item(a.start, a.items, a.depth, to, kBandStride);
+  constexpr int64_t kItems = band_rows(Units::amx);
+  HWY_ALIGN float strip[kLanes * kItems];
+  for (int64_t first = 0; first < pairs_in(a.depth); first += kLanes) {
+    for_pairs_by_depth(a, first, kLanes, [&](int64_t pair, int64_t item, Vec v) LMSMITH_INLINE {
+      store(strip + (pair - first) * kItems + item, v);
+    });
+    widen_transposed({strip, kItems}, to + first, kBandStride, kLanes, round_up(a.items, kLanes));
+  }
+}
+
+void pack_slab_pairs(const Source& b, float* to) {
+  const int64_t pairs = pairs_in(b.depth);
+  const auto place = [=](int64_t pair, uint64_t item) LMSMITH_INLINE {
+    return to + (item / kTileColumns * pairs + pair) * kTileColumns + item % kTileColumns;
+  };
+  if (!b.by_item) {
+    return for_pairs_by_depth(b, 0, pairs,
+                              [&](int64_t pair, int64_t item, Vec v) LMSMITH_INLINE { store(place(pair, item), v); });
+  }
   HWY_ALIGN float strip[kLanes * kSlabDepth];
-  const int64_t pairs = pairs_in(source.depth);
-  for (int64_t i = 0; i < source.items; i += kLanes) {
-    const int64_t items = std::min(kLanes, source.items - i);
-    if (source.by_item) {
-      pairs_by_item(source.start.from(i, 0), items, source.depth, strip, pairs);
-      std::fill(strip + items * pairs, strip + kLanes * pairs, 0.0F);
-      widen_transposed({strip, pairs}, to + i, stride, kLanes, pairs);
-    } else {
-      pairs_by_depth(source.start.from(0, i), items, source.depth, strip, kLanes);
-      widen_transposed({strip, kLanes}, to + i * stride, stride, pairs, kLanes);
-    }
+  for (int64_t first = 0; first < b.items; first += kLanes) {
+    const int64_t items = std::min(kLanes, b.items - first);
+    pairs_by_item(b.start.from(first, 0), items, b.depth, strip, pairs);
+    std::fill(strip + items * pairs, strip + kLanes * pairs, 0.0F);
+    widen_transposed({strip, pairs}, place(0, first), kTileColumns, kLanes, pairs);
   }
 }
 
@@ -50,10 +65,8 @@ void pairs_transposed(const Source& source, float* to, int64_t stride) {
 void pack_band(const Source& a, float* to, Product& product) {
   const bool paired = product.units != Units::fp32;
   Matrix band(to, a.by_item || paired ? kBandStride : band_rows(product.units));
-  if (paired && a.by_item) {
-    pairs_by_item(a.start, a.items, a.depth, to, band.stride);
-  } else if (paired) {
-    pairs_transposed(a, to, band.stride);
+  if (paired) {
+    pack_band_pairs(a, to);
   } else if (a.by_item && !a.start.start.narrow()) {
     band = a.start;
   } else {
@@ -72,17 +85,13 @@ void pack_slab(const Source& b, float* to, Product& product) {
   product.b = to;
   product.b_stride = kTileColumns;
   product.b_panel = product.depth * kTileColumns;
+  if (paired) return pack_slab_pairs(b, to);
   for (int64_t j = 0; j < b.items; j += kTileColumns, to += product.b_panel) {
-    const Source panel{b.by_item ? b.start.from(j, 0) : b.start.from(0, j), std::min(kTileColumns, b.items - j),
-                       b.depth, b.by_item};
-    if (paired && b.by_item) {
-      pairs_transposed(panel, to, kTileColumns);
-    } else if (paired) {
-      pairs_by_depth(panel.start, panel.items, b.depth, to, kTileColumns);
-    } else if (b.by_item) {
-      widen_transposed(panel.start, to, kTileColumns, panel.items, b.depth);
+    const int64_t items = std::min(kTileColumns, b.items - j);
+    if (b.by_item) {
+      widen_transposed(b.start.from(j, 0), to, kTileColumns, items, b.depth);
     } else {
-      widen(panel.start, to, kTileColumns, b.depth, panel.items);
+      widen(b.start.from(0, j), to, kTileColumns, b.depth, items);
     }
   }
 }

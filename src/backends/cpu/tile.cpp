@@ -76,12 +76,12 @@ void multiply_tiles(const Product& p, Lookahead& ahead, std::index_sequence<kSha
 #ifdef LMSMITH_BF16_INSTRUCTIONS
 // Tiles 0 to 3 hold a square of the sums, 4 and 5 its rows of A, and 6 and 7 its columns of B.
 void multiply_amx(const Product& product, Lookahead& ahead) {
-  constexpr int64_t kSide = 16;
+  constexpr int64_t kSide = kAmxSquare / 2;
   const Product p = product;  // copies stay in registers across the instructions that touch memory
   Lookahead::Run run = ahead.run;
   const Amx amx;
-  for (int64_t column = 0; column < p.cols; column += 2 * kSide) {
-    for (int64_t row = 0; row < p.rows; row += 2 * kSide) {
+  for (int64_t column = 0; column < p.cols; column += kAmxSquare) {
+    for (int64_t row = 0; row < p.rows; row += kAmxSquare) {
       const auto for_sums = [&](const auto& body) {
         float* c = p.c + row * p.c_stride + column;
         body.template operator()<0>(c);
@@ -102,7 +102,7 @@ void multiply_amx(const Product& product, Lookahead& ahead) {
         Amx::load<5>(a + kSide * p.a_row, p.a_row);
         Amx::multiply<2, 5, 6>();
         Amx::multiply<3, 5, 7>();
-        for (int line = 0; line < 6; ++line) ahead.fetch_line(run);
+        for (int line = 0; line < 8; ++line) ahead.fetch_line(run);
       }
       for_sums([&]<int kTile>(float* c) { Amx::store<kTile>(c, p.c_stride); });
     }

@@ -12,6 +12,7 @@ namespace lmsmith::cpu {
 constexpr int64_t kTileRows = 6;
 constexpr int64_t kTileVectors = kLanes == 16 || HWY_ARCH_ARM_A64 ? 4 : 2;
 constexpr int64_t kTileColumns = kTileVectors * kLanes;
+constexpr int64_t kAmxSquare = 32;
 
 // Memory that will be needed soon. A product fetches it a line at a time between its multiplications, which hides the
 // wait that a burst of prefetches would still have.
@@ -67,7 +68,7 @@ struct Product {
   const float* bias = nullptr;
   const float* addend = nullptr;  // with the stride of `c`, and it may be `c`
   float addend_scale = 1;
-  // With bf16 units, `a` and `b` hold pairs. AMX works in whole squares of 32, and can only store to `c` or add to it.
+  // With bf16 units, `a` and `b` hold pairs. AMX works in whole squares, and can only store to `c` or add to it.
   Units units = Units::fp32;
 };
 

@@ -93,13 +93,7 @@ struct Destinations {
 // A block takes 32 columns of one total, and its warps share the rows.
 __global__ void sum_partials_kernel(const float* partials, int64_t rows, int64_t cols, Destinations to) {
   __shared__ float of_warp[kWarp][kWarp];
-  float* sums = nullptr;
-  bool accumulate = false;
-#pragma unroll
-  for (int i = 0; i < kMostColumnSums; ++i) {  // a run-time index would move the parameter to local memory
-    if (i == blockIdx.y) sums = to.sums[i];
-    if (i == blockIdx.y) accumulate = to.accumulate[i];
-  }
+  float* sums = to.sums[blockIdx.y];
   if (sums == nullptr) return;
   const int64_t col = int64_t{blockIdx.x} * kWarp + lane();
   float sum = 0;
@@ -112,7 +106,7 @@ __global__ void sum_partials_kernel(const float* partials, int64_t rows, int64_t
   __syncthreads();
   if (warp() > 0 || col >= cols) return;
   for (int w = 1; w < warps_per_block(); ++w) sum += of_warp[w][lane()];
-  sums[col] = accumulate ? sums[col] + sum : sum;
+  sums[col] = to.accumulate[blockIdx.y] ? sums[col] + sum : sum;
 }
 
 }  // namespace

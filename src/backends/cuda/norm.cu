@@ -79,6 +79,14 @@ struct Forward {
   }
 };
 
+// Hides a pack's history from the compiler, which would otherwise keep its widened copy in twice the registers.
+template <class T>
+__device__ Pack<T> afresh(Pack<T> pack) {
+#pragma unroll
+  for (size_t i = 0; i < sizeof pack / 4; ++i) asm volatile("" : "+r"(reinterpret_cast<uint32_t*>(&pack)[i]));
+  return pack;
+}
+
 // With n the normalised input and u = dy * gain: dx = (u - mean(u) - n mean(u n)) / deviation.
 template <class T>
 struct Backward {
@@ -120,8 +128,8 @@ struct Backward {
       if (spot.count(i) == 0) continue;
       const float2 totals = measured == nullptr ? float2{along[2 * i], along[2 * i + 1]} : measured[spot.row + i];
       const float mean = centred ? totals.x * share : 0;
-      const Floats input = widen(x[i]);
-      const Floats gradient = widen(dy[i]);
+      const Floats input = widen(afresh(x[i]));
+      const Floats gradient = widen(afresh(dy[i]));
       dx[i] = widen(carried[i]);
 #pragma unroll
       for (int j = 0; j < kPack; ++j) {

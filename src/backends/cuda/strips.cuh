@@ -13,7 +13,7 @@ namespace lmsmith::cuda {
 
 constexpr int kStripRows = 4;
 constexpr int kSlabRows = 32;      // gathered before a transposed FP8 copy is written, so that it fills whole sectors
-constexpr int kWidestStrip = 512;  // threads
+constexpr int kWidestStrip = 384;  // threads
 
 // The elements that one call of a Body makes.
 struct Spot {
@@ -64,7 +64,7 @@ __device__ inline void write_slab(const uint32_t* slab, uint8_t* transposed, con
 }
 
 template <class T, bool kFp8, class Body>
-__global__ void __launch_bounds__(kWidestStrip) strip_kernel(Body body, StripOutput<T> out) {
+__global__ void __launch_bounds__(kWidestStrip, 1) strip_kernel(Body body, StripOutput<T> out) {
   extern __shared__ uint4 slab[];
   constexpr int kRowsPerTurn = kFp8 ? kSlabRows : kStripRows;
   Spot spot{0, thread_index() * kPack, out.rows, out.cols, static_cast<int>(blockIdx.z)};

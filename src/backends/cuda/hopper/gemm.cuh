@@ -99,6 +99,7 @@ __device__ void feed(Ring ring, const CUtensorMap& a, const CUtensorMap& b, cons
   const int half = static_cast<int>(blockIdx.x % 2);
   for (int job = static_cast<int>(blockIdx.x / 2); job < shape.jobs(); job += static_cast<int>(gridDim.x / 2)) {
     const int2 corner = shape.corner(job);
+#pragma unroll 1
     for (int k = 0; k < shape.k; k += stage_depth(kInputs), ++ring.count) {
       ring.emptied().wait(ring.parity() ^ 1);
       ring.filled().arrive_expecting(kStageBytes);
@@ -203,10 +204,10 @@ __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(3 * kWarpgroup, 1)
   }
   sync_cluster();
   if (const int warp = uniform_warp(); warp < 4) {
-    give_up_registers<24>();
+    give_up_registers<40>();
     if (threadIdx.x == 0) feed<kInputs>(ring, a, b, shape);
   } else {
-    claim_registers<240>();
+    claim_registers<232>();
     compute<kInputs, Epilogue>(ring, warp - 4, shape, arguments);
   }
   sync_cluster();  // the other block may still arrive at this one's barriers

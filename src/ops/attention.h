@@ -1,7 +1,7 @@
 // Causal self-attention, and the rotary positions that prepare its input.
 #pragma once
 
-#include "ops/op.h"
+#include "ops/byproducts.h"
 
 namespace lmsmith {
 
@@ -27,9 +27,10 @@ struct Attention {
   // Decoding one sequence: row i is position start + i. Its keys and values are first stored in that row of `cache`,
   // [context, 2 * keys * size], and it attends to the cache.
   Tensor cache, start;
+  Byproducts also;
 
   int64_t sequences() const { return qkv.rows / length; }
-  void operands(Operands& o) { o.reads(qkv, start).writes(out, log_sum).updates(cache); }
+  void operands(Operands& o) { also.operands(o.reads(qkv, start).writes(out, log_sum).updates(cache)); }
   double flops() const { return 2 * static_cast<double>(out.size()) * static_cast<double>(length); }
   void backward(Tape& tape) const;
 };
@@ -39,9 +40,10 @@ struct AttentionBackward {
   Heads heads;
   int64_t length;
   Tensor qkv, out, log_sum, d_out, d_qkv;
+  Byproducts also;
 
   int64_t sequences() const { return qkv.rows / length; }
-  void operands(Operands& o) { o.reads(qkv, out, log_sum, d_out).writes(d_qkv); }
+  void operands(Operands& o) { also.operands(o.reads(qkv, out, log_sum, d_out).writes(d_qkv)); }
   double flops() const { return 4 * static_cast<double>(out.size()) * static_cast<double>(length); }
 };
 

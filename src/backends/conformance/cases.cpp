@@ -268,7 +268,8 @@ std::vector<Case> make_cases() {
       attending(1, 257, {2, 1, 64}),
       attending(2, 128, {2, 2, 64}),
       attending(1, 70, {1, 1, 136}),
-      for_gpu(attending(3, 384, {3, 3, 64})),
+      for_gpu(attending(3, 448, {3, 3, 64})),
+      for_gpu(attending(14, 192, {4, 2, 64})),
       for_gpu(attending(2, 256, {4, 2, 128})),
       decoding(attending(1, 1, {4, 2, 64})),
       decoding(attending(1, 150, {3, 3, 10})),
@@ -329,6 +330,7 @@ std::vector<Case> make_cases() {
       whole_model(small_gpt2, 2, 48),
       whole_model(small_llama, 2, 48),
       whole_model(small_rwkvx, 2, 48),
+      for_gpu(whole_model(small_gpt2, 3, 192)),
       decoding(whole_model(odd_gpt2, 1, 7)),
       decoding(whole_model(small_llama, 1, 1)),
   };

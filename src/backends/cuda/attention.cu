@@ -1,9 +1,10 @@
-// Attention: cuDNN's where it has a deterministic kernel, and otherwise these, which take any type, head size and card.
+// Attention for any type, head size and card, where neither our Hopper kernels nor a deterministic one of cuDNN's fit.
 //
 // A warp owns 16 rows of one head and meets the other side's rows 64 at a time, so no score is ever stored. Backward,
 // one kernel owns queries and another keys: that costs two more products than sharing would, and needs no atomics.
 // A head of more than 64 channels is cut into chunks, and a block writes one of them.
 #include "backends/cuda/cudnn/attention.h"
+#include "backends/cuda/hopper/kernels.h"
 #include "backends/cuda/mma.cuh"
 
 namespace lmsmith::cuda {
@@ -275,6 +276,9 @@ Problem<T> problem_of(const AttentionOp& op, const Context& context) {
 }
 
 void forward(const Attention& op, Context& context) {
+  if constexpr (hopper::kBuilt) {
+    if (!op.cache && hopper_takes(context.abilities, op.heads, op.qkv, op.length)) return hopper::attend(op, context);
+  }
   if (!op.cache && cudnn_takes(context.abilities, op.heads, op.qkv, op.length) &&
       context.cudnn->forward(op, context.scratch))
     return;
@@ -289,6 +293,9 @@ void forward(const Attention& op, Context& context) {
 }
 
 void backward(const AttentionBackward& op, Context& context) {
+  if constexpr (hopper::kBuilt) {
+    if (hopper_takes(context.abilities, op.heads, op.qkv, op.length)) return hopper::attend_backward(op, context);
+  }
   const int64_t slice = cudnn_slice(context.abilities, op);
   if (slice > 0 && context.cudnn->backward(op, context.scratch, slice)) return;
   with_type(op.qkv.dtype, [&](auto zero) {

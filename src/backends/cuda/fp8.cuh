@@ -23,15 +23,14 @@ class Quantiser {
   __device__ explicit Quantiser(const Fp8Output& output)
       : scale_(output.scale), inverse_unit_(scale_ == nullptr ? 1 : 1 / scale_->unit), e5m2_(output.e5m2) {}
 
-  // `counts` is false for values from outside the matrix.
   template <DType kType>
-  __device__ uint2 as(const Pack<Bf16>& values, bool counts = true) {
+  __device__ uint2 as(const Pack<Bf16>& values) {
     // Magnitudes order as their bits do, two to an instruction.
     const auto& words = reinterpret_cast<const uint4&>(values);
     constexpr uint32_t kMagnitudes = 0x7fff7fff;
     const uint32_t largest = __vmaxu2(__vmaxu2(words.x & kMagnitudes, words.y & kMagnitudes),
                                       __vmaxu2(words.z & kMagnitudes, words.w & kMagnitudes));
-    if (counts) maxima_ = __vmaxu2(maxima_, largest);
+    maxima_ = __vmaxu2(maxima_, largest);
     return convert<kType == DType::e5m2>(widen(values));
   }
 
@@ -41,6 +40,7 @@ class Quantiser {
 
   // Called by whole warps. A maximum is the same in any order.
   __device__ void report_maximum() const {
+    if (scale_ == nullptr) return;
     const float maximum =
         warp_reduce<Max>(fmaxf(__uint_as_float(maxima_ << 16), __uint_as_float(maxima_ & 0xffff0000U)));
     if (lane() == 0 && maximum > __ldcg(&scale_->maximum))

@@ -32,9 +32,12 @@ int64_t byproduct_bytes(const Abilities& abilities, const Tensor& matrix, const 
   return also.column_sums ? partials_bytes(abilities, matrix, 1) : 0;
 }
 
+int64_t hopper_bytes(const Tensor& matrix, const Byproducts& also) {
+  return also.column_sums ? ceil_div(matrix.rows, kHopperWarpRows) * matrix.cols * kFloat : 0;
+}
+
 int64_t matmul_bytes(const Abilities& abilities, const Matmul& op) {
-  if (!hopper_takes(abilities, op)) return blas_workspace_bytes(abilities);
-  return op.also.column_sums ? ceil_div(op.m(), kHopperWarpRows) * op.n() * kFloat : 0;
+  return hopper_takes(abilities, op) ? hopper_bytes(op.out, op.also) : blas_workspace_bytes(abilities);
 }
 
 int64_t head_bytes(const Abilities& abilities, const HeadGradient& op) {
@@ -60,9 +63,11 @@ int64_t bytes_wanted(const Abilities& abilities, const Op& any) {
   if (const auto* op = any.as<EmbedBackward>()) return embed_bytes(*op);
   if (const auto* op = any.as<RotaryBackward>()) return 2 * rotary_warps(abilities) * op->heads.size * kFloat;
   if (const auto* op = any.as<AttentionBackward>()) {
+    if (hopper_takes(abilities, op->heads, op->qkv, op->length))
+      return 2 * op->log_sum.bytes() + hopper_bytes(op->d_qkv, op->also);
     return std::max(op->log_sum.bytes(), kCudnnOwnBytes + cudnn_slice(abilities, *op) * cudnn_bytes_per_sequence(*op));
   }
-  if (any.as<Attention>() != nullptr) return kCudnnOwnBytes;
+  if (const auto* op = any.as<Attention>()) return kCudnnOwnBytes + hopper_bytes(op->out, op->also);
   if (any.as<Reduce>() != nullptr || any.as<MuonMomentum>() != nullptr) return kMostReductionBlocks * kFloat;
   return rwkv_scratch_bytes(abilities, any);
 }
@@ -102,6 +107,12 @@ bool hopper_takes(const Abilities& abilities, const Matmul& op) {
   return (needs_own_epilogue(op) || (always && op.k() < 8192 && op.m() >= 128)) && hopper_can(abilities, op);
 }
 
+bool hopper_takes(const Abilities& abilities, const Heads& heads, const Tensor& qkv, int64_t length) {
+  static const bool off = std::getenv("X_CUDNN") != nullptr;
+  return !off && abilities.hopper_kernels && qkv.dtype == DType::bf16 && heads.size == kHopperHeadSize &&
+         length % kHopperHeadSize == 0;
+}
+
 bool cudnn_takes(const Abilities& abilities, const Heads& heads, const Tensor& qkv, int64_t length) {
   // Blackwell's backward kernel has no deterministic mode.
   const bool card = abilities.cudnn && abilities.capability >= 80 && abilities.capability / 10 != 10;
@@ -121,6 +132,9 @@ bool CudaTarget::offers(const Op& fused) const {
   if (const auto* op = fused.as<Matmul>()) {
     return !needs_own_epilogue(*op) || (!no_epilogue && hopper_can(abilities_, *op));
   }
+  if (const auto* op = fused.as<Attention>())
+    return !op->cache && hopper_takes(abilities_, op->heads, op->qkv, op->length);
+  if (const auto* op = fused.as<AttentionBackward>()) return hopper_takes(abilities_, op->heads, op->qkv, op->length);
   if (const auto* op = fused.as<HeadGradient>()) {
     return !no_head && op->shape.max_logit_penalty == 0 &&
            hopper_can(abilities_, {op->hidden, op->weight, op->scores, false, true});

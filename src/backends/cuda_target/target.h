@@ -33,6 +33,7 @@ constexpr unsigned kMostReductionBlocks = 2048;
 constexpr int64_t kLongestFastFp8Sum = 8192;
 constexpr int64_t kHopperTileCols = 192;
 constexpr int64_t kHopperWarpRows = 32;
+constexpr int64_t kHopperHeadSize = 64;
 
 // The most rows of partial sums that a kernel may leave on its way to a matrix's column sums.
 int64_t partial_rows(const Abilities& abilities, const Tensor& matrix);
@@ -42,6 +43,8 @@ int64_t blas_workspace_bytes(const Abilities& abilities);
 // Whether a product goes to our own wgmma kernel rather than to cuBLASLt.
 bool hopper_takes(const Abilities& abilities, const Matmul& op);
 
+// Attention goes to our wgmma kernels, else to cuDNN, else to the portable ones.
+bool hopper_takes(const Abilities& abilities, const Heads& heads, const Tensor& qkv, int64_t length);
 bool cudnn_takes(const Abilities& abilities, const Heads& heads, const Tensor& qkv, int64_t length);
 // The sequences that cuDNN's backward kernel gets at a time; 0 if it gets none.
 int64_t cudnn_slice(const Abilities& abilities, const AttentionBackward& op);

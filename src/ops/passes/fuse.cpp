@@ -4,6 +4,7 @@
 #include <optional>
 #include <span>
 
+#include "ops/attention.h"
 #include "ops/loss.h"
 #include "ops/matmul.h"
 #include "ops/norm.h"
@@ -23,6 +24,8 @@ Product product_of(Op& op) {
   if (auto* norm = op.as<NormBackward>()) return {&norm->d_in, &norm->also};
   if (auto* activate = op.as<Activate>()) return {&activate->out, &activate->also};
   if (auto* activate = op.as<ActivateBackward>()) return {&activate->d_in, &activate->also};
+  if (auto* attention = op.as<Attention>()) return {&attention->out, &attention->also};
+  if (auto* attention = op.as<AttentionBackward>()) return {&attention->d_qkv, &attention->also};
   if (auto* loss = op.as<CrossEntropy>()) return {&loss->d_logits, &loss->also};
   if (auto* derive = op.as<Derive>()) return {&derive->in, &derive->also};
   return {};

@@ -12,7 +12,7 @@
 //   void end();
 #pragma once
 
-#include "backends/cuda/hopper/ptx.cuh"
+#include "backends/cuda/hopper/piece.cuh"
 
 namespace lmsmith::cuda::hopper {
 
@@ -25,13 +25,11 @@ enum class Inputs : uint8_t {
 
 constexpr int kTileRows = 128;
 constexpr int kTileCols = kHopperTileCols;
-constexpr int kPieceCols = 64;
 constexpr int kPieces = kTileCols / kPieceCols;
 constexpr int kStages = 4;
 constexpr int kTileBytesA = kTileRows * kSwizzleBytes;
 constexpr int kTileBytesB = kTileCols * kSwizzleBytes;
 constexpr int kStageBytes = kTileBytesA + kTileBytesB;
-constexpr int kPieceBytes = kHopperWarpRows * kSwizzleBytes;
 constexpr int kRoomBytes = 2 * kPieceBytes;  // a warp's: the piece, and as much again for the epilogue
 constexpr int kGemmSharedBytes = 1024 + kStages * kStageBytes + 8 * kRoomBytes + 2 * kStages * 8;
 
@@ -60,10 +58,7 @@ struct WarpPlace {
   // In `adjust`, a lane has one row of each quarter of the warp's.
   __device__ int row_in(int quarter) const { return row + 8 * quarter + lane() / 4; }
 
-  // In `finish`, it has eight rows of eight columns.
-  __device__ int first_row() const { return row + lane() / 8 * 8; }
-  __device__ int first_col(int piece) const { return col + piece * kPieceCols + lane() % 8 * kPack; }
-  __device__ uint32_t slot(int i) const { return room + (lane() / 8 * 8 + i) * kSwizzleBytes + (lane() % 8 ^ i) * 16; }
+  __device__ LaneShare share(const Destination& to, int piece) const { return {to, row, col + piece * kPieceCols}; }
 };
 
 // A place in the ring of stages.
@@ -149,8 +144,7 @@ __device__ void finish_tile(const float (&sums)[2][96], Epilogue& epilogue, cons
     __syncwarp();
 #pragma unroll
     for (int group = 0; group < kTileCols / 8; ++group) {
-      if (group / 8 == piece)
-        store_matrices(place.room + lane() * kSwizzleBytes + (group % 8 ^ lane() % 8) * 16, rounded[group]);
+      if (group / 8 == piece) store_matrices(piece_address(place.room, lane(), group % 8), rounded[group]);
     }
     __syncwarp();
     epilogue.finish(piece);
@@ -169,7 +163,7 @@ __device__ void compute(Ring ring, int warp, const GemmShape& shape, const typen
   ring.count = team * stages;
   for (int job = static_cast<int>(blockIdx.x / 2) + team * pairs; job < shape.jobs(); job += 2 * pairs) {
     const int2 corner = shape.corner(job);
-    const WarpPlace place{shape, corner.x + warp % 4 * static_cast<int>(kHopperWarpRows), corner.y, ring.room(warp)};
+    const WarpPlace place{shape, corner.x + warp % 4 * kPieceRows, corner.y, ring.room(warp)};
     Epilogue epilogue(arguments, place);
     float sums[2][96] = {};
     pin(sums[0]);

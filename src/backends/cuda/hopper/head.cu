@@ -19,7 +19,7 @@ struct HeadArguments {
   int vocab;
   float soft_cap;
   const float* target_scores;  // infinite for a row that does not count
-  Bf16* scores;
+  Destination scores;
   float* partials;  // of S: a row for each tile across
 };
 
@@ -42,14 +42,9 @@ class ExponentialEpilogue {
   }
 
   __device__ void finish(int piece) const {
-    if (place_.first_col(piece) >= place_.shape.n) return;
-    Bf16* to = args_.scores + int64_t{place_.first_row()} * place_.shape.n + place_.first_col(piece);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const Pack<Bf16> row = load_shared(place_.slot(i));
-      if (place_.first_row() + i < place_.shape.m)
-        copy_pack(*reinterpret_cast<Pack<Bf16>*>(to + int64_t{i} * place_.shape.n), row);
-    }
+    LaneRows rows;
+    read_piece(rows, place_.room);
+    place_.share(args_.scores, piece).store(args_.scores.values, rows);
   }
 
   __device__ void end() const {
@@ -162,7 +157,8 @@ void head_gradient(const HeadGradient& op, Context& context) {
   const auto product = op.shape.soft_cap > 0 ? launch_gemm<Inputs::bf16, ExponentialEpilogue<true>>
                                              : launch_gemm<Inputs::bf16, ExponentialEpilogue<false>>;
   product(context, op.hidden, op.weight,
-          {static_cast<int>(op.shape.vocab), op.shape.soft_cap, rows.target_scores, op.scores.data<Bf16>(), partials});
+          {static_cast<int>(op.shape.vocab), op.shape.soft_cap, rows.target_scores,
+           Destination::of(op.scores, {}, scratch), partials});
   const Total total{sums};
   sum_partials(context, partials, tiles, count, &total, 1);
   launch_over(context, loss_kernel, count * kWarp, rows, op.step.data<StepInput>(), op.result.data<StepResult>(),

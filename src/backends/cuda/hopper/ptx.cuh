@@ -84,6 +84,12 @@ __device__ inline void load_box_for_both(uint32_t to, const CUtensorMap& map, in
       : "memory");
 }
 
+__device__ inline void load_bytes(uint32_t to, const void* from, int bytes, Barrier arrived) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+               "l"(from), "r"(bytes), "r"(arrived.address)
+               : "memory");
+}
+
 // One thread's 16 bytes, or zeros, without passing through registers.
 __device__ inline void copy_async(uint32_t to, const void* from, bool present) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0) : "memory");
@@ -98,6 +104,12 @@ __device__ inline Pack<Bf16> load_shared(uint32_t from) {
                : "r"(from)
                : "memory");
   return pack;
+}
+
+__device__ inline float2 load_shared_pair(uint32_t from) {
+  float2 pair;
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "r"(from) : "memory");
+  return pair;
 }
 
 // Four 8 x 8 matrices as the tensor cores hold them. Lane l names where row l % 8 of matrix l / 8 goes.
@@ -130,6 +142,12 @@ template <int N>
 __device__ void pin(float (&sums)[N]) {
 #pragma unroll
   for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+}
+
+template <int N>
+__device__ void pin(uint32_t (&words)[N]) {
+#pragma unroll
+  for (uint32_t& word : words) asm volatile("" : "+r"(word)::"memory");
 }
 
 // clang-format off

@@ -80,15 +80,21 @@ struct Rows {
   int cols;
 };
 
-// Calls body(pack, col) for this thread's share of a row, with two loads in flight.
+// Calls body(pack, col) for this thread's share of a row, which the vocabulary's padding makes whole packs.
 template <class T, class Body>
 __device__ void for_each_in_row(const T* row, int cols, Body body) {
+  constexpr int kInFlight = 8 / sizeof(T);
   const int stride = static_cast<int>(blockDim.x) * kPack;
-  for (int col = static_cast<int>(threadIdx.x) * kPack; col < cols; col += 2 * stride) {
-    const Pack<T> first = load(row + col, cols - col);
-    const Pack<T> second = load(row + col + stride, cols - col - stride);
-    body(first, col);
-    if (col + stride < cols) body(second, col + stride);
+  for (int col = static_cast<int>(threadIdx.x) * kPack; col < cols; col += kInFlight * stride) {
+    Pack<T> packs[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (col + i * stride < cols) copy_pack(packs[i], *reinterpret_cast<const Pack<T>*>(row + col + i * stride));
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (col + i * stride < cols) body(packs[i], col + i * stride);
+    }
   }
 }
 
@@ -138,6 +144,7 @@ __global__ void __launch_bounds__(1024) loss_kernel(Softmax<T> softmax, Rows row
 }
 
 void cross_entropy(const CrossEntropy& op, Context& context) {
+  if (op.logits.cols % kPack != 0) throw Error("the GPU's loss kernel needs the vocabulary padded to a multiple of 8");
   with_type(op.logits.dtype, [&](auto zero) {
     using T = decltype(zero);
     ScratchPieces scratch(context);

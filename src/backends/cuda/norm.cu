@@ -18,6 +18,7 @@ struct Forward {
   float2* statistics;
   bool centred;
   float epsilon;
+  float share;    // of one column in a mean
   bool measured;  // the statistics are already there
 
   __device__ static float sum_of(const Floats& x) {
@@ -34,20 +35,20 @@ struct Forward {
     return sum;
   }
 
-  __device__ float inverse_root(float squares, float width) const { return rsqrtf(squares / width + epsilon); }
+  __device__ float inverse_root(float squares) const { return rsqrtf(squares * share + epsilon); }
 
   __device__ void operator()(const Spot& spot, Floats (&x)[kStripRows], Floats* /*sums*/) const {
     Pack<T> loaded[kStripRows];
     spot.load_rows(loaded, in);
-    const Floats g = load_optional(gain, spot.col, spot.count(0), 1);
-    const Floats b = load_optional(bias, spot.col, spot.count(0), 0);
-    const auto width = static_cast<float>(spot.cols);
+    const Floats g = spot.load_vector(gain, 1);
+    const Floats b = spot.load_vector(bias, 0);
+
     float mean[kStripRows];
     float scale[kStripRows];
 #pragma unroll
     for (int i = 0; i < kStripRows; ++i) {
       x[i] = widen(loaded[i]);
-      mean[i] = centred ? sum_of(x[i]) / width : 0;
+      mean[i] = centred ? sum_of(x[i]) * share : 0;
     }
     if (centred && !measured) block_reduce(mean);
 #pragma unroll
@@ -56,7 +57,7 @@ struct Forward {
 #pragma unroll
     for (int i = 0; i < kStripRows; ++i) {
       if (spot.count(i) == 0) continue;
-      const float2 row = measured ? statistics[spot.row + i] : float2{mean[i], inverse_root(scale[i], width)};
+      const float2 row = measured ? statistics[spot.row + i] : float2{mean[i], inverse_root(scale[i])};
       if (!measured && spot.col == 0) statistics[spot.row + i] = row;
 #pragma unroll
       for (int j = 0; j < kPack; ++j) x[i][j] = fmaf((x[i][j] - row.x) * row.y, g[j], b[j]);
@@ -70,12 +71,12 @@ struct Forward {
     for (int64_t col = lane() * kPack; centred && col < cols; col += kWarp * kPack) {
       mean += sum_of(widen(load(in + row * cols + col, count_from(col, cols))));
     }
-    mean = warp_reduce(mean) / static_cast<float>(cols);
+    mean = warp_reduce(mean) * share;
     for (int64_t col = lane() * kPack; col < cols; col += kWarp * kPack) {
       squares += squares_of(widen(load(in + row * cols + col, count_from(col, cols))), mean, count_from(col, cols));
     }
     squares = warp_reduce(squares);
-    if (lane() == 0) statistics[row] = {mean, inverse_root(squares, static_cast<float>(cols))};
+    if (lane() == 0) statistics[row] = {mean, inverse_root(squares)};
   }
 };
 
@@ -97,6 +98,7 @@ struct Backward {
   const T* residual;
   const float2* statistics;
   bool centred;
+  float share;
   float2* measured;  // each row's sums of u and u n; null if the block makes them
 
   __device__ static void add_row_sums(const Floats& x, const Floats& dy, const Floats& g, float2 row, float* sums) {
@@ -115,14 +117,14 @@ struct Backward {
     spot.load_rows(x, in);
     spot.load_rows(dy, d_out);
     if (residual != nullptr) spot.load_rows(carried, residual);
-    const Floats g = load_optional(gain, spot.col, spot.count(0), 1);
+    const Floats g = spot.load_vector(gain, 1);
     float along[2 * kStripRows] = {};
 #pragma unroll
     for (int i = 0; i < kStripRows; ++i) row[i] = spot.count(i) > 0 ? statistics[spot.row + i] : float2{};
 #pragma unroll
     for (int i = 0; i < kStripRows; ++i) add_row_sums(widen(x[i]), widen(dy[i]), g, row[i], along + 2 * i);
     if (measured == nullptr) block_reduce(along);
-    const float share = 1 / static_cast<float>(spot.cols);
+
 #pragma unroll
     for (int i = 0; i < kStripRows; ++i) {
       if (spot.count(i) == 0) continue;
@@ -162,8 +164,14 @@ void forward(const Norm& op, Context& context) {
   with_type(op.in.dtype, [&](auto zero) {
     using T = decltype(zero);
     const Strips<T, Forward<T>> strips(context, op.out, op.also, true);
-    const Forward<T> body{op.in.data<T>(), op.gain.data<T>(), op.bias.data<T>(),   op.statistics.data<float2>(),
-                          op.centred,      op.epsilon,        !strips.spans_rows()};
+    const Forward<T> body{op.in.data<T>(),
+                          op.gain.data<T>(),
+                          op.bias.data<T>(),
+                          op.statistics.data<float2>(),
+                          op.centred,
+                          op.epsilon,
+                          1 / static_cast<float>(op.in.cols),
+                          !strips.spans_rows()};
     if (body.measured)
       launch_over(context, measure_kernel<Forward<T>>, op.in.rows * kWarp, body, op.in.rows, op.in.cols);
     strips.run(body);
@@ -181,6 +189,7 @@ void backward(const NormBackward& op, Context& context) {
                            op.residual.data<T>(),
                            op.statistics.data<float2>(),
                            op.centred,
+                           1 / static_cast<float>(op.in.cols),
                            strips.spans_rows() ? nullptr : scratch.take<float2>(op.in.rows)};
     if (body.measured != nullptr)
       launch_over(context, measure_kernel<Backward<T>>, op.in.rows * kWarp, body, op.in.rows, op.in.cols);

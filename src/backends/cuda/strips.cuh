@@ -20,15 +20,48 @@ struct Spot {
   int64_t row, col;
   int64_t rows, cols;  // of the matrix, or of one of its parts
   int part;            // a result can be several matrices side by side
+  bool whole;          // every pack is whole and aligned; known when compiling, so that loads need no branches
+  int64_t ahead;       // the rows from here to the next call's
 
   // Of row `row + i`; 0 outside the matrix.
-  __device__ int count(int i) const { return row + i < rows ? count_from(col, cols) : 0; }
+  __device__ int count(int i) const {
+    if (row + i >= rows || col >= cols) return 0;
+    return whole ? kPack : count_from(col, cols);
+  }
 
-  // From a matrix with `stride` columns.
+  template <class T>
+  __device__ Pack<T> load_pack(const T* from, int elements) const {
+    if (!whole) return load(from, elements);
+    Pack<T> pack{};
+    if (elements > 0) copy_pack(pack, *reinterpret_cast<const Pack<T>*>(from));
+    return pack;
+  }
+
+  template <class T>
+  __device__ void store_pack(T* to, const Pack<T>& pack, int elements) const {
+    if (!whole) return store(to, pack, elements);
+    if (elements > 0) copy_pack(*reinterpret_cast<Pack<T>*>(to), pack);
+  }
+
+  // One value a column, or `otherwise` if there is no such vector.
+  template <class T>
+  __device__ Floats load_vector(const T* vector, float otherwise) const {
+    Floats values = widen(load_pack(vector + col, vector == nullptr ? 0 : count(0)));
+#pragma unroll
+    for (float& value : values.at) value = vector == nullptr ? otherwise : value;
+    return values;
+  }
+
+  // From a matrix with `stride` columns. Few of these threads fit a multiprocessor, too few to keep memory busy, so
+  // each also asks the cache for its next rows.
   template <class T>
   __device__ void load_rows(Pack<T> (&packs)[kStripRows], const T* matrix, int64_t stride) const {
+    const T* first = matrix + row * stride + col;
 #pragma unroll
-    for (int i = 0; i < kStripRows; ++i) packs[i] = load(matrix + (row + i) * stride + col, count(i));
+    for (int i = 0; i < kStripRows; ++i) packs[i] = load_pack(first + i * stride, count(i));
+    // A line serves eight lanes, so each lane need ask for only one of the rows.
+    const int64_t next = ahead + lane() % kStripRows;
+    if (whole && row + next < rows && col < cols) asm volatile("prefetch.global.L2 [%0];" ::"l"(first + next * stride));
   }
   template <class T>
   __device__ void load_rows(Pack<T> (&packs)[kStripRows], const T* matrix) const {
@@ -63,11 +96,11 @@ __device__ inline void write_slab(const uint32_t* slab, uint8_t* transposed, con
   __syncthreads();
 }
 
-template <class T, bool kFp8, class Body>
+template <class T, bool kWhole, bool kFp8, class Body>
 __global__ void __launch_bounds__(kWidestStrip, 1) strip_kernel(Body body, StripOutput<T> out) {
   extern __shared__ uint4 slab[];
   constexpr int kRowsPerTurn = kFp8 ? kSlabRows : kStripRows;
-  Spot spot{0, thread_index() * kPack, out.rows, out.cols, static_cast<int>(blockIdx.z)};
+  Spot spot{0, thread_index() * kPack, out.rows, out.cols, static_cast<int>(blockIdx.z), kWhole};
   const int64_t stride = out.cols * gridDim.z;
   const int64_t col = spot.part * out.cols + spot.col;
   Floats sums[Body::kSums + 1] = {};
@@ -77,6 +110,7 @@ __global__ void __launch_bounds__(kWidestStrip, 1) strip_kernel(Body body, Strip
 #pragma unroll 1
     for (int group = 0; group < kRowsPerTurn / kStripRows; ++group) {
       spot.row = first + group * kStripRows;
+      spot.ahead = kStripRows + (group + 1 == kRowsPerTurn / kStripRows ? int64_t{gridDim.y - 1} * kRowsPerTurn : 0);
       Floats values[kStripRows];
       body(spot, values, sums + 1);
       uint2 bytes[kStripRows] = {};
@@ -85,7 +119,7 @@ __global__ void __launch_bounds__(kWidestStrip, 1) strip_kernel(Body body, Strip
         if (spot.count(i) == 0) continue;
         const Pack<T> stored = cast<T>(values[i]);
         const int64_t at = (spot.row + i) * stride + col;
-        if (out.result != nullptr) store(out.result + at, stored, spot.count(i));
+        if (out.result != nullptr) spot.store_pack(out.result + at, stored, spot.count(i));
         // From the rounded values, so that it makes no difference which kernel the byproducts are fused into.
         const Floats rounded = widen(stored);
 #pragma unroll
@@ -120,8 +154,11 @@ class Strips {
   // `whole_rows` asks for blocks as wide as the result, which `spans_rows` may then deny.
   Strips(const Context& context, const Tensor& result, const Byproducts& also, bool whole_rows = false, int parts = 1)
       : context_(context), result_(result), also_(also), parts_(parts), packs_(ceil_div(result.cols / parts, kPack)) {
+    if constexpr (sizeof(T) == 2) {
+      if (result.cols / parts % kPack == 0) kernel_ = strip_kernel<T, true, false, Body>;
+    }
     if constexpr (std::is_same_v<T, Bf16>) {
-      if (also.fp8_scale) kernel_ = strip_kernel<T, true, Body>;
+      if (also.fp8_scale) kernel_ = strip_kernel<T, true, true, Body>;
     }
     const int64_t threads = whole_rows && packs_ <= kWidestStrip ? packs_ : ceil_div(packs_, ceil_div(packs_, 128));
     fit_ = also.fp8_scale
@@ -141,7 +178,7 @@ class Strips {
     const int64_t turns = ceil_div(result_.rows, also_.fp8_scale ? kSlabRows : kStripRows);
     int64_t most = std::max<int64_t>(fit_.blocks / (strips * parts_), 1);
     if (summed) most = std::min(most, partial_rows(context_.abilities, result_));
-    if (!summed) most = std::min<int64_t>(8 * most, 65535);  // short blocks even out the end
+
     const int64_t height = ceil_div(turns, ceil_div(turns, most));
     float* partials = summed ? scratch.take<float>((Body::kSums + 1) * height * result_.cols) : nullptr;
     launch(context_, kernel_,
@@ -159,7 +196,7 @@ class Strips {
   Byproducts also_;
   int parts_;
   int64_t packs_;
-  void (*kernel_)(Body, StripOutput<T>) = strip_kernel<T, false, Body>;
+  void (*kernel_)(Body, StripOutput<T>) = strip_kernel<T, false, false, Body>;
   Fit fit_{};
 };
 

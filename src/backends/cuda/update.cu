@@ -170,14 +170,14 @@ void descend(const Descend& op, Context& context) {
   });
 }
 
-__global__ void rescale_kernel(Fp8Scale* scales, int64_t count) {
+__global__ void rescale_kernel(Fp8Slot* slots, int64_t count) {
   for (int64_t i = thread_index(); i < count; i += thread_count()) {
-    rescale(scales[i], static_cast<Fp8Operand>(i % kFp8Operands));
+    rescale(slots[i].scale, static_cast<Fp8Operand>(i % kFp8Operands));
   }
 }
 
 void rescale_all(const Rescale& op, Context& context) {
-  launch_over(context, rescale_kernel, op.scales.rows, op.scales.data<Fp8Scale>(), op.scales.rows);
+  launch_over(context, rescale_kernel, op.scales.rows, op.scales.data<Fp8Slot>(), op.scales.rows);
 }
 
 }  // namespace

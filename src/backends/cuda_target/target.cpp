@@ -20,8 +20,7 @@ constexpr int64_t kMostPieces = 8;  // that a kernel cuts its scratch into, each
 
 // The gradient of every score, and per-head copies of the gradients of queries, keys and values.
 int64_t cudnn_bytes_per_sequence(const AttentionBackward& op) {
-  const int64_t length = round_up(op.length, 128);
-  return op.heads.queries * length * (2 * length + 8 * op.heads.size + 8);
+  return op.heads.queries * op.length * (2 * op.length + 8 * op.heads.size + 8);
 }
 
 int64_t partials_bytes(const Abilities& abilities, const Tensor& matrix, int64_t sums) {
@@ -116,7 +115,8 @@ bool hopper_takes(const Abilities& abilities, const Heads& heads, const Tensor& 
 bool cudnn_takes(const Abilities& abilities, const Heads& heads, const Tensor& qkv, int64_t length) {
   // Blackwell's backward kernel has no deterministic mode.
   const bool card = abilities.cudnn && abilities.capability >= 80 && abilities.capability / 10 != 10;
-  return card && size_of(qkv.dtype) == 2 && heads.size % 8 == 0 && heads.size <= 128 && length >= 64;
+  // At other lengths, the deterministic kernel of cuDNN 9.14 goes out of bounds.
+  return card && size_of(qkv.dtype) == 2 && heads.size % 8 == 0 && heads.size <= 128 && length % 128 == 0;
 }
 
 int64_t cudnn_slice(const Abilities& abilities, const AttentionBackward& op) {

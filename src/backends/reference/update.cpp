@@ -69,7 +69,7 @@ void descend(const Descend& op) {
 
 void rescale_all(const Rescale& op) {
   for (int64_t i = 0; i < op.scales.rows; ++i) {
-    rescale(op.scales.data<Fp8Scale>()[i], static_cast<Fp8Operand>(i % kFp8Operands));
+    rescale(op.scales.data<Fp8Slot>()[i].scale, static_cast<Fp8Operand>(i % kFp8Operands));
   }
 }
 

@@ -75,11 +75,13 @@ class Quantiser {
 };
 
 Tensor allocate_scales(Program& program, const Parameters& parameters) {
-  std::vector<Fp8Scale> first(parameters.list().size() * kFp8Operands, {1, 0});
-  for (auto i = static_cast<size_t>(Fp8Operand::gradient); i < first.size(); i += kFp8Operands) {
-    first[i].unit = kFirstGradientUnit;
+  constexpr int64_t kCols = sizeof(Fp8Slot) / sizeof(float);
+  const int64_t rows = std::ssize(parameters.list()) * kFp8Operands;
+  std::vector<float> first(rows * kCols);
+  for (int64_t i = 0; i < rows; ++i) {
+    first[i * kCols] = static_cast<Fp8Operand>(i % kFp8Operands) == Fp8Operand::gradient ? kFirstGradientUnit : 1;
   }
-  const Tensor scales = program.allocate(std::ssize(first), 2, DType::f32, Purpose::state);
+  const Tensor scales = program.allocate(rows, kCols, DType::f32, Purpose::state);
   program.buffers.back().initial.assign(reinterpret_cast<const char*>(first.data()), scales.bytes());
   return scales;
 }

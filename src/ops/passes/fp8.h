@@ -22,7 +22,12 @@ LMSMITH_HOST_DEVICE inline void rescale(Fp8Scale& scale, Fp8Operand operand) {
   scale.maximum = 0;
 }
 
-// `rescale` on each row of a table of Fp8Scale, whose rows cycle through the operands.
+// cuBLASLt takes a scale only at a multiple of 16 bytes.
+struct alignas(16) Fp8Slot {
+  Fp8Scale scale;
+};
+
+// `rescale` on each row of a table of Fp8Slot, whose rows cycle through the operands.
 struct Rescale {
   static constexpr const char* kName = "rescale";
   Tensor scales;

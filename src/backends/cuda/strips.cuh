@@ -59,9 +59,9 @@ struct Spot {
     const T* first = matrix + row * stride + col;
 #pragma unroll
     for (int i = 0; i < kStripRows; ++i) packs[i] = load_pack(first + i * stride, count(i));
-    // A line serves eight lanes, so each lane need ask for only one of the rows.
-    const int64_t next = ahead + lane() % kStripRows;
-    if (whole && row + next < rows && col < cols) asm volatile("prefetch.global.L2 [%0];" ::"l"(first + next * stride));
+    if (!whole || row + ahead + kStripRows > rows || col >= cols) return;
+#pragma unroll
+    for (int i = 0; i < kStripRows; ++i) asm volatile("prefetch.global.L2 [%0];" ::"l"(first + (ahead + i) * stride));
   }
   template <class T>
   __device__ void load_rows(Pack<T> (&packs)[kStripRows], const T* matrix) const {

@@ -47,7 +47,7 @@ class LayerEpilogue {
 
   __device__ void finish(int piece) {
     LaneRows rows;
-    LaneRows other;
+    LaneRows other = {};
     read_piece(rows, place_.room);
     if (has_other()) {
       await_copies();

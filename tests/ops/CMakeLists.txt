@@ -1,0 +1,1 @@
+lmsmith_tests(ops USES ops models optim cuda_target)

@@ -1,0 +1,142 @@
+// The passes and the planner, on real models.
+#include <set>
+
+#include "backends/cuda_target/target.h"
+#include "models/model.h"
+#include "ops/passes/fp8.h"
+#include "ops/passes/fuse.h"
+#include "ops/planner.h"
+#include "ops/step_state.h"
+#include "support/testing.h"
+
+namespace lmsmith {
+namespace {
+
+const cuda::CudaTarget kHopper({});
+const cuda::CudaTarget kTuring({.capability = 75, .multiprocessors = 36, .cudnn = false, .hopper_kernels = false});
+
+struct Step {
+  Program program;
+  Parameters parameters;
+
+  Step(const ModelConfig& config, Precision precision, int64_t sequences, int64_t chunk)
+      : program{.precision = precision}, parameters(parameters_of(config)) {
+    parameters.allocate(program, true);
+    const auto column = [&](DType dtype) { return program.allocate(sequences * config.context, 1, dtype, Purpose::state); };
+    Recorder r(program, parameters,
+               {.mode = Mode::train, .tokens = column(DType::i32), .length = config.context,
+                .step = program.allocate_struct<StepInput>(), .result = program.allocate_struct<StepResult>()});
+    const Tensor targets = column(DType::i32);
+    const Tensor losses = column(DType::f32);
+    head_loss(r, forward(r, config), targets, losses, chunk);
+    program.add_routine("step", r.finish());
+  }
+
+  const Ops& ops() const { return program.routines[0].ops; }
+  int64_t count(std::string_view name) const { return std::ranges::count(ops(), name, &Op::name); }
+};
+
+ModelConfig gpt2_124m() { return completed(named_model("gpt2-124m")); }
+
+TEST(Planner, NeverOverlapsBuffersThatAreAliveTogether) {
+  for (const char* family : {"gpt2", "llama", "speedrun"}) {
+    Step step(completed({.family = family, .layers = 3, .width = 128, .vocab = 300, .context = 64}), Precision::bf16, 3, 80);
+    fuse(step.program, kHopper);
+    const MemoryPlan plan = plan_memory(step.program, kHopper);
+    std::map<int32_t, std::pair<size_t, size_t>> lives;
+    for (size_t at = 0; at < step.ops().size(); ++at) {
+      const Op& op = step.ops()[at];
+      for (const auto& tensors : {op.inputs(), op.outputs(), std::vector{op.scratch}}) {
+        for (const Tensor& t : tensors) {
+          if (t) lives.try_emplace(t.buffer, step.program.is_temporary(t) ? at : 0, 0);
+          if (t) lives[t.buffer].second = step.program.is_temporary(t) ? at : SIZE_MAX;
+        }
+      }
+    }
+    int64_t unshared = 0;
+    for (const auto& [a, life] : lives) {
+      const int64_t end = plan.offsets[a] + step.program.buffers[a].bytes;
+      unshared += step.program.buffers[a].bytes;
+      ASSERT_EQ(plan.offsets[a] % kBufferAlignment, 0);
+      ASSERT_LE(end, plan.device_bytes);
+      for (const auto& [b, other] : lives) {
+        if (a == b || life.second < other.first || other.second < life.first) continue;
+        ASSERT_FALSE(plan.offsets[a] <= plan.offsets[b] && plan.offsets[b] < end) << family << ": " << a << " and " << b;
+      }
+    }
+    EXPECT_LT(plan.device_bytes, unshared / 2);
+  }
+}
+
+TEST(Planner, NeverHoldsAllLogits) {
+  Step step(gpt2_124m(), Precision::bf16, 64, 8192);
+  const int64_t all_logits = int64_t{65536} * 50304 * 2;
+  for (const Buffer& buffer : step.program.buffers) EXPECT_LE(buffer.bytes, all_logits / 8);
+  fuse(step.program, kHopper);
+  EXPECT_LT(plan_memory(step.program, kHopper).bytes_for(Purpose::activations), 20 * kGiB);
+}
+
+TEST(Fusion, LeavesOnlyProductsNormsAndAttentionOnHopper) {
+  Step step(gpt2_124m(), Precision::bf16, 8, 4096);
+  fuse(step.program, kHopper);
+  for (const char* name : {"add", "activate", "activate_backward", "derive", "cross_entropy"}) EXPECT_EQ(step.count(name), 0) << name;
+  EXPECT_EQ(step.count("head_gradient"), 2);
+}
+
+TEST(Fusion, AsksTheTarget) {
+  Step step(gpt2_124m(), Precision::fp16, 8, 4096);
+  const size_t recorded = step.ops().size();
+  fuse(step.program, Target{});
+  EXPECT_EQ(step.ops().size(), recorded);
+  fuse(step.program, kTuring);
+  EXPECT_EQ(step.count("add"), 0);
+  EXPECT_EQ(step.count("activate"), 12);
+  EXPECT_EQ(step.count("cross_entropy"), 2);
+}
+
+TEST(Fp8, TakesEveryProductAndLeavesQuantisingToTheProducers) {
+  Step step(gpt2_124m(), Precision::fp8, 8, 8192);
+  use_fp8(step.program, step.parameters);
+  fuse(step.program, kHopper);
+  std::set<int32_t> written;
+  for (const Op& op : step.ops()) {
+    if (const auto* product = op.as<Matmul>()) {
+      EXPECT_TRUE(is_fp8(product->a.dtype) && is_fp8(product->b.dtype) && product->transpose_b && !product->transpose_a);
+      EXPECT_TRUE(written.contains(product->a.buffer) && written.contains(product->b.buffer));
+    }
+    if (const auto* derive = op.as<Derive>()) {
+      EXPECT_NE(step.parameters.owner(derive->in), nullptr) << "an activation has a pass of its own";
+    }
+    for (const Tensor& output : op.outputs()) written.insert(output.buffer);
+  }
+}
+
+TEST(Fp8, KeepsItsUnitWhenNothingUsefulWasMeasured) {
+  for (const float maximum : {0.0F, INFINITY, NAN}) {
+    Fp8Scale scale{3, maximum};
+    rescale(scale, Fp8Operand::input);
+    EXPECT_EQ(scale.unit, 3);
+    EXPECT_EQ(scale.maximum, 0);
+  }
+  Fp8Scale scale{3, 896};
+  rescale(scale, Fp8Operand::weight);
+  EXPECT_EQ(scale.unit, 2);
+}
+
+TEST(StepResult, ClipsSkipsAndAdaptsTheLossScale) {
+  StepResult result{.loss_sum = 1, .square_sum = 64 * 25, .loss_scale = 8};
+  settle_step(result, 2, true);
+  EXPECT_EQ(result.grad_norm, 5);
+  EXPECT_FLOAT_EQ(result.grad_factor, 0.05F);
+  EXPECT_EQ(result.skip, 0);
+  for (int i = 1; i < kStepsBeforeLossScaleGrows; ++i) settle_step(result, 0, true);
+  EXPECT_EQ(result.grad_factor, 0.125F);
+  EXPECT_EQ(result.loss_scale, 16);
+  result.square_sum = NAN;
+  settle_step(result, 2, true);
+  EXPECT_EQ(result.skip, 1);
+  EXPECT_EQ(result.loss_scale, 8);
+}
+
+}  // namespace
+}  // namespace lmsmith

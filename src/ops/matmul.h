@@ -20,11 +20,11 @@ struct Matmul {
   bool full_precision = false;  // the FP8 and ternary passes leave this product alone
   Tensor a_scale, b_scale;      // the Fp8Scale of each FP8 input
 
-  // Set by fusion, where the target offers it. With `activated`, that also gets activation(out). With
-  // `activation_input`, the product is multiplied by the activation's slope there.
+  // Set by fusion, where the target offers it: `activated` gets activation(out). With `activation_input`, the product
+  // is instead the gradient of the activation's result, and `activated` gets that of its input.
   Activation activation = Activation::none;
   Tensor activated, activation_input;
-  Byproducts also;  // of `activated` if there is an activation to apply, else of `out`
+  Byproducts also;  // of `activated` if there is an activation, else of `out`
 
   int64_t m() const { return out.rows / batch; }
   int64_t n() const { return out.cols; }

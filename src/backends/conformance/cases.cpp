@@ -258,8 +258,9 @@ std::vector<Case> make_cases() {
       feed_forward(relu2, 48, 32, 128),
       feed_forward(gelu, 100, 16, 272),
       feed_forward(swiglu, 80, 48, 96),
-      for_gpu(feed_forward(gelu, 272, 320, 384)),
-      for_gpu(feed_forward(gelu, 4112, 16, 1744)),
+      for_gpu(feed_forward(gelu, 144, 336, 400)),
+      for_gpu(feed_forward(gelu, 36112, 16, 16)),
+      for_gpu(feed_forward(swiglu, 304, 80, 448)),
       for_gpu(feed_forward(relu2, 400, 144, 400)),
 
       attending(1, 1, {1, 1, 2}),
@@ -313,8 +314,8 @@ std::vector<Case> make_cases() {
       head(9, 16, 9, {.vocab = 100, .max_logit_penalty = 0.1F}),
       head(5, 8, 2, {.vocab = 70001}),
       head(33, 16, 16, {.vocab = 1000}, Mode::evaluate),
-      for_gpu(head(160, 16, 144, {.vocab = 50257})),
-      for_gpu(head(400, 80, 256, {.vocab = 3000, .soft_cap = 15})),
+      for_gpu(head(48, 16, 32, {.vocab = 50257})),
+      for_gpu(head(304, 80, 160, {.vocab = 700, .soft_cap = 15})),
 
       optimizer(OptimizerKind::adamw, 37, 33, 1),
       for_gpu(optimizer(OptimizerKind::adamw, 1000, 1024, 1)),

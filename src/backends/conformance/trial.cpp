@@ -173,7 +173,7 @@ Results run_case(const Case& test, Backend& backend, Precision precision, const 
   executable.load(parameters, weights);
   executable.upload(pass.tokens, random_ids(test, 1, false).data());
   executable.upload(targets, random_ids(test, 2, true).data());
-  for (int round = 0; rescale >= 0 && round < kFp8CalibrationRounds + 1; ++round) {
+  for (int round = 0; rescale >= 0 && round < kFp8CalibrationRounds; ++round) {
     executable.run(0);
     executable.run(rescale);
   }

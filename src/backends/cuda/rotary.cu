@@ -48,7 +48,6 @@ struct Layout {
   int group;  // lanes a head
   const float* turns;
   const int32_t* start;
-  bool normalised;
   float epsilon;
   const T* query_gain;
   const T* key_gain;
@@ -92,27 +91,26 @@ struct Layout {
   }
 };
 
-template <class T>
+template <class T, bool kNormalised>
 __global__ void rotary_kernel(Layout<T> layout, const T* in, T* out) {
-  const Pairs gains = layout.gains();
   layout.for_each_head([&](int64_t at, const float* turns, int count) {
     Pairs x = layout.read(in + at, count);
-    if (!layout.is_value()) {
-      const float scale = layout.normalised ? layout.inverse_rms(x) : 1;
-      x.update(gains, [=](float value, float gain) { return value * scale * gain; });
-      x.turn(turns, count, 1);
+    if (kNormalised && !layout.is_value()) {
+      const float scale = layout.inverse_rms(x);
+      x.update(layout.gains(), [=](float value, float gain) { return value * scale * gain; });
     }
+    if (!layout.is_value()) x.turn(turns, count, 1);
     layout.write(out + at, x, count);
   });
 }
 
 // Each warp leaves a row of partial sums for a gain's gradient.
-template <class T>
+template <class T, bool kNormalised>
 __global__ void rotary_backward_kernel(Layout<T> layout, const T* in, const T* d_out, T* d_in, float* partials) {
   const Pairs gains = layout.gains();
   Pairs d_gains{};
   layout.for_each_head([&](int64_t at, const float* turns, int count) {
-    const bool normalised = layout.normalised && !layout.is_value();
+    const bool normalised = kNormalised && !layout.is_value();
     Pairs normal = layout.read(in + at, normalised ? count : 0);
     Pairs d = layout.read(d_out + at, count);
     if (!layout.is_value()) d.turn(turns, count, -1);
@@ -128,7 +126,7 @@ __global__ void rotary_backward_kernel(Layout<T> layout, const T* in, const T* d
     }
     layout.write(d_in + at, d, count);
   });
-  if (partials == nullptr || layout.is_value()) return;
+  if (!kNormalised || partials == nullptr || layout.is_value()) return;
   d_gains.update(d_gains, [&](float value, float) { return warp_reduce(value, kWarp, layout.group); });
   const int64_t row = (blockIdx.y * thread_count() + thread_index()) / kWarp;
   layout.write(partials + row * layout.heads.size + layout.channel(), d_gains,
@@ -150,25 +148,26 @@ Layout<T> layout_of(const RotaryOp& op, int64_t rows, const Tensor& start) {
           group,
           op.turns.template data<float>(),
           start.data<int32_t>(),
-          norm.enabled,
+
           norm.epsilon,
           norm.query_gain.data<T>(),
           norm.key_gain.data<T>()};
 }
 
 template <class T, class Kernel>
-Grid grid_for(const Context& context, Kernel kernel, const Layout<T>& layout) {
-  const Fit size = fit(context, kernel);
-  const int64_t blocks = size.blocks_for(layout.rows * layout.heads.queries * layout.group);
-  return {dim3(std::min(blocks, rotary_warps(context.abilities) * kWarp / size.threads), 3), size.threads};
+Grid grid_for(const Context& context, Kernel kernel, const Layout<T>& layout, bool leaves_partials) {
+  const int threads = fit(context, kernel).threads;
+  const int64_t blocks = ceil_div(layout.rows * layout.heads.queries * layout.group, threads);
+  const int64_t most = leaves_partials ? rotary_warps(context.abilities) * kWarp / threads : INT32_MAX;
+  return {dim3(std::min(blocks, most), 3), threads};
 }
 
 void forward(const Rotary& op, Context& context) {
   with_type(op.in.dtype, [&](auto zero) {
     using T = decltype(zero);
     const Layout<T> layout = layout_of<T>(op, op.in.rows, op.start);
-    launch(context, rotary_kernel<T>, grid_for(context, rotary_kernel<T>, layout), layout, op.in.data<T>(),
-           op.out.data<T>());
+    const auto kernel = op.norm.enabled ? rotary_kernel<T, true> : rotary_kernel<T, false>;
+    launch(context, kernel, grid_for(context, kernel, layout, false), layout, op.in.data<T>(), op.out.data<T>());
   });
 }
 
@@ -176,11 +175,11 @@ void backward(const RotaryBackward& op, Context& context) {
   with_type(op.d_out.dtype, [&](auto zero) {
     using T = decltype(zero);
     const Layout<T> layout = layout_of<T>(op, op.d_out.rows, {});
-    const Grid grid = grid_for(context, rotary_backward_kernel<T>, layout);
+    const auto kernel = op.norm.enabled ? rotary_backward_kernel<T, true> : rotary_backward_kernel<T, false>;
+    const Grid grid = grid_for(context, kernel, layout, static_cast<bool>(op.d_query_gain));
     const int64_t warps = int64_t{grid.blocks.x} * grid.threads / kWarp;
     float* partials = op.d_query_gain ? ScratchPieces(context).take<float>(2 * warps * op.heads.size) : nullptr;
-    launch(context, rotary_backward_kernel<T>, grid, layout, op.in.data<T>(), op.d_out.data<T>(), op.d_in.data<T>(),
-           partials);
+    launch(context, kernel, grid, layout, op.in.data<T>(), op.d_out.data<T>(), op.d_in.data<T>(), partials);
     const Total totals[] = {op.d_query_gain, op.d_key_gain};
     if (partials != nullptr) sum_partials(context, partials, warps, op.heads.size, totals, 2);
   });

@@ -1,7 +1,6 @@
 #include "backends/cuda_target/target.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "backends/cuda_target/rwkv.h"
 #include "ops/embed.h"
@@ -86,7 +85,20 @@ bool hopper_can(const Abilities& abilities, const Matmul& op) {
   if ((op.bias && !forward) || (op.also.column_sums && forward) || (op.also.fp8_scale && !is_fp8(op.a.dtype)))
     return false;
   if (op.activation == Activation::none) return op.residual_scale == 1 && !op.also.any();
-  return (op.activation == Activation::gelu || op.activation == Activation::relu2) && forward == op.activates();
+  if (forward != op.activates()) return false;
+  if (op.activation == Activation::swiglu) {
+    return op.a.dtype == DType::bf16 && op.scale == 1 && !op.bias && !op.also.any() && op.n() % 16 == 0;
+  }
+  return op.activation == Activation::gelu || op.activation == Activation::relu2;
+}
+
+// Measured on an H100: ours wins where sums are short, so that hiding the epilogue counts, and its one tile shape
+// fills the card. In FP8 the library is ahead unless there is a bias.
+bool beats_library(const Abilities& abilities, const Matmul& op) {
+  const int64_t tiles = 2 * ceil_div(op.m(), 256) * ceil_div(op.n(), kHopperTileCols);
+  const int64_t covered = round_up(tiles, abilities.multiprocessors) * 128 * kHopperTileCols;
+  const bool fills = 100 * op.m() * op.n() >= 95 * covered && tiles > abilities.multiprocessors;
+  return fills && op.k() <= 4096 && (op.bias || !is_fp8(op.a.dtype));
 }
 
 }  // namespace
@@ -102,13 +114,11 @@ int64_t rotary_warps(const Abilities& abilities) { return int64_t{32} * abilitie
 int64_t blas_workspace_bytes(const Abilities& abilities) { return abilities.capability >= 90 ? 32 * kMiB : 8 * kMiB; }
 
 bool hopper_takes(const Abilities& abilities, const Matmul& op) {
-  static const bool always = std::getenv("X_OWN") != nullptr;
-  return (needs_own_epilogue(op) || (always && op.k() < 8192 && op.m() >= 128)) && hopper_can(abilities, op);
+  return (needs_own_epilogue(op) || beats_library(abilities, op)) && hopper_can(abilities, op);
 }
 
 bool hopper_takes(const Abilities& abilities, const Heads& heads, const Tensor& qkv, int64_t length) {
-  static const bool off = std::getenv("X_CUDNN") != nullptr;
-  return !off && abilities.hopper_kernels && qkv.dtype == DType::bf16 && heads.size == kHopperHeadSize &&
+  return abilities.hopper_kernels && qkv.dtype == DType::bf16 && heads.size == kHopperHeadSize &&
          length % kHopperHeadSize == 0;
 }
 
@@ -127,16 +137,14 @@ int64_t cudnn_slice(const Abilities& abilities, const AttentionBackward& op) {
 }
 
 bool CudaTarget::offers(const Op& fused) const {
-  static const bool no_head = std::getenv("X_NO_HEAD") != nullptr;
-  static const bool no_epilogue = std::getenv("X_NO_EPILOGUE") != nullptr;
   if (const auto* op = fused.as<Matmul>()) {
-    return !needs_own_epilogue(*op) || (!no_epilogue && hopper_can(abilities_, *op));
+    return !needs_own_epilogue(*op) || hopper_can(abilities_, *op);
   }
   if (const auto* op = fused.as<Attention>())
     return !op->cache && hopper_takes(abilities_, op->heads, op->qkv, op->length);
   if (const auto* op = fused.as<AttentionBackward>()) return hopper_takes(abilities_, op->heads, op->qkv, op->length);
   if (const auto* op = fused.as<HeadGradient>()) {
-    return !no_head && op->shape.max_logit_penalty == 0 &&
+    return op->shape.max_logit_penalty == 0 &&
            hopper_can(abilities_, {op->hidden, op->weight, op->scores, false, true});
   }
   return fused.as<Norm>() != nullptr || fused.as<NormBackward>() != nullptr || fused.as<Activate>() != nullptr ||

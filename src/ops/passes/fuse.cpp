@@ -19,7 +19,8 @@ struct Product {
 };
 
 Product product_of(Op& op) {
-  if (auto* matmul = op.as<Matmul>()) return {matmul->activates() ? &matmul->activated : &matmul->out, &matmul->also};
+  if (auto* matmul = op.as<Matmul>())
+    return {matmul->activation != Activation::none ? &matmul->activated : &matmul->out, &matmul->also};
   if (auto* norm = op.as<Norm>()) return {&norm->out, &norm->also};
   if (auto* norm = op.as<NormBackward>()) return {&norm->d_in, &norm->also};
   if (auto* activate = op.as<Activate>()) return {&activate->out, &activate->also};
@@ -63,10 +64,11 @@ std::optional<Op> with_activation(Op producer, const Activate& activate) {
 
 std::optional<Op> with_slope(Op producer, const ActivateBackward& slope) {
   Matmul* matmul = plain_matmul(producer, slope.d_out);
-  if (matmul == nullptr || slope.kind == Activation::swiglu) return {};
+  if (matmul == nullptr) return {};
   matmul->activation = slope.kind;
   matmul->activation_input = slope.in;
-  matmul->out = slope.d_in;
+  matmul->activated = slope.d_in;
+  matmul->out = matmul->out.discarded();
   return producer;
 }
 

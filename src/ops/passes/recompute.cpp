@@ -9,9 +9,13 @@
 namespace lmsmith {
 namespace {
 
-bool starts_backward(const Op& op) {
-  const auto* loss = op.as<CrossEntropy>();
-  return loss != nullptr && loss->step;
+// The ops up to and including the one that makes the first logits; 0 in a routine with no backward pass.
+size_t forward_size_of(const Ops& ops) {
+  for (size_t at = 0; at < ops.size(); ++at) {
+    if (ops[at].as<HeadGradient>() != nullptr) return at + 1;
+    if (const auto* loss = ops[at].as<CrossEntropy>(); loss != nullptr && loss->step) return at;
+  }
+  return 0;
 }
 
 bool adds_to_stream(const Op& op) {
@@ -92,9 +96,8 @@ class Rewriter {
 void recompute(Program& program, Recompute level) {
   if (level == Recompute::none) return;
   for (Routine& routine : program.routines) {
-    const auto loss = std::ranges::find_if(routine.ops, starts_backward);
-    if (loss == routine.ops.end()) continue;
-    routine.ops = Rewriter(program, routine.ops, loss - routine.ops.begin(), level).finish();
+    const size_t forward_size = forward_size_of(routine.ops);
+    if (forward_size > 0) routine.ops = Rewriter(program, routine.ops, forward_size, level).finish();
   }
 }
 

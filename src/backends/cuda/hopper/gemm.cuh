@@ -19,6 +19,7 @@ namespace lmsmith::cuda::hopper {
 enum class Inputs : uint8_t {
   bf16,         // B is stored [n, k]
   bf16_by_row,  // B is stored [k, n]
+  bf16_gated,   // B is stored [n, k], and each piece takes 32 columns from its first half and 32 from its second
   e4m3,
   e5m2,  // A; B is e4m3
 };
@@ -83,7 +84,8 @@ LMSMITH_HOST_DEVICE constexpr int stage_depth(Inputs inputs) { return inputs >= 
 
 template <Inputs kInputs>
 __device__ void add_product(float (&sums)[96], uint64_t a, uint64_t b) {
-  if constexpr (kInputs == Inputs::bf16) LMSMITH_PRODUCT_192("k16.f32.bf16.bf16", "1, 1, 1, 0, 0");
+  if constexpr (kInputs == Inputs::bf16 || kInputs == Inputs::bf16_gated)
+    LMSMITH_PRODUCT_192("k16.f32.bf16.bf16", "1, 1, 1, 0, 0");
   if constexpr (kInputs == Inputs::bf16_by_row) LMSMITH_PRODUCT_192("k16.f32.bf16.bf16", "1, 1, 1, 0, 1");
   if constexpr (kInputs == Inputs::e4m3) LMSMITH_PRODUCT_192("k32.f32.e4m3.e4m3", "1, 1, 1");
   if constexpr (kInputs == Inputs::e5m2) LMSMITH_PRODUCT_192("k32.f32.e5m2.e4m3", "1, 1, 1");
@@ -103,6 +105,11 @@ __device__ void feed(Ring ring, const CUtensorMap& a, const CUtensorMap& b, cons
         for (int box = 0; box < kPieces; ++box) {
           load_box_for_both(ring.b() + (2 * box + half) * 32 * kSwizzleBytes, b, corner.y + box * kPieceCols,
                             k + 32 * half, ring.filled());
+        }
+      } else if constexpr (kInputs == Inputs::bf16_gated) {
+        for (int box = 0; box < kPieces; ++box) {
+          load_box_for_both(ring.b() + (2 * box + half) * 32 * kSwizzleBytes, b, k,
+                            (half * shape.n + corner.y) / 2 + 32 * box, ring.filled());
         }
       } else {
         load_box_for_both(ring.b() + half * kTileBytesB / 2, b, k, corner.y + half * kTileCols / 2, ring.filled());
@@ -128,24 +135,19 @@ __device__ void multiply_stage(float (&sums)[2][96], const Ring& ring) {
 
 template <class Epilogue>
 __device__ void finish_tile(const float (&sums)[2][96], Epilogue& epilogue, const WarpPlace& place) {
-  // Rounding first frees half the registers for the rest.
-  uint32_t rounded[kTileCols / 8][4];
 #pragma unroll
-  for (int group = 0; group < kTileCols / 8; ++group) {
-#pragma unroll
-    for (int quarter = 0; quarter < 4; ++quarter) {
-      const float* pair = &sums[quarter % 2][4 * group + quarter / 2 * 2];
-      const float2 adjusted = epilogue.adjust({pair[0], pair[1]}, quarter, 8 * group);
-      rounded[group][quarter] = round_pair(adjusted.x, adjusted.y);
-    }
-    pin(rounded[group]);
-  }
-#pragma unroll 1
   for (int piece = 0; piece < kPieces; ++piece) {
     __syncwarp();
 #pragma unroll
-    for (int group = 0; group < kTileCols / 8; ++group) {
-      if (group / 8 == piece) store_matrices(piece_address(place.room, lane(), group % 8), rounded[group]);
+    for (int group = 8 * piece; group < 8 * piece + 8; ++group) {
+      uint32_t rounded[4];
+#pragma unroll
+      for (int quarter = 0; quarter < 4; ++quarter) {
+        const float* pair = &sums[quarter % 2][4 * group + quarter / 2 * 2];
+        const float2 adjusted = epilogue.adjust({pair[0], pair[1]}, quarter, 8 * group);
+        rounded[quarter] = round_pair(adjusted.x, adjusted.y);
+      }
+      store_matrices(piece_address(place.room, lane(), group % 8), rounded);
     }
     __syncwarp();
     epilogue.finish(piece);
@@ -199,10 +201,10 @@ __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(3 * kWarpgroup, 1)
   }
   sync_cluster();
   if (const int warp = uniform_warp(); warp < 4) {
-    give_up_registers<24>();
+    give_up_registers<40>();
     if (threadIdx.x == 0) feed<kInputs>(ring, a, b, shape);
   } else {
-    claim_registers<240>();
+    claim_registers<232>();
     compute<kInputs, Epilogue>(ring, warp - 4, shape, arguments);
   }
   sync_cluster();  // the other block may still arrive at this one's barriers
@@ -223,7 +225,8 @@ void launch_gemm(const Context& context, const Tensor& a, const Tensor& b,
   }();
   const GemmShape shape{static_cast<int>(a.rows), static_cast<int>(kByRow ? b.cols : b.rows), static_cast<int>(a.cols)};
   launch(context, kKernel, {dim3(2 * std::min(resident_pairs, shape.jobs())), 3 * kWarpgroup, kGemmSharedBytes},
-         tensor_map(a, kTileRows), tensor_map(b, kByRow ? 32 : kTileCols / 2), shape, arguments);
+         tensor_map(a, kTileRows), tensor_map(b, kByRow || kInputs == Inputs::bf16_gated ? 32 : kTileCols / 2), shape,
+         arguments);
 }
 
 }  // namespace lmsmith::cuda::hopper

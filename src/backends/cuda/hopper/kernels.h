@@ -13,6 +13,7 @@ constexpr bool kBuilt = false;
 #endif
 
 void multiply(const Matmul& op, Context& context);
+void multiply_gated(const Matmul& op, Context& context);  // `multiply`, for SwiGLU
 void attend(const Attention& op, Context& context);
 void attend_backward(const AttentionBackward& op, Context& context);
 void head_gradient(const HeadGradient& op, Context& context);

@@ -47,16 +47,16 @@ class LayerEpilogue {
 
   __device__ void finish(int piece) {
     LaneRows rows;
-    LaneRows other = {};
     read_piece(rows, place_.room);
-    if (has_other()) {
-      await_copies();
-      read_piece(other, place_.room + kPieceBytes);
-    }
     const LaneShare share = place_.share(args_.result, piece);
     if constexpr (kActivates) share.store(args_.before, rows);
+    if (has_other()) await_copies();
+    if (kActivates || has_other()) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) rows[i] = result_of(rows[i], other[i]);
+      for (int i = 0; i < 8; ++i) {
+        rows[i] = result_of(rows[i], kActivates ? rows[i] : load_shared(lane_address(place_.room + kPieceBytes, i)));
+      }
+    }
     if (piece + 1 < kPieces) fetch_other(piece + 1);
     share.store(args_.result.values, rows);
     if constexpr (kSlopes) share.sum_columns(rows);
@@ -93,7 +93,7 @@ class LayerEpilogue {
     } else {
       Pack<Bf16> sum = product;
 #pragma unroll
-      for (int j = 0; j < kPack && has_other(); j += 2) {
+      for (int j = 0; j < kPack; j += 2) {
         reinterpret_cast<__nv_bfloat162&>(sum[j]) += reinterpret_cast<const __nv_bfloat162&>(other[j]);
       }
       return sum;
@@ -123,14 +123,16 @@ void launch_layer(const Matmul& op, const Context& context, const LayerArguments
 }  // namespace
 
 void multiply(const Matmul& op, Context& context) {
+  if (op.activation == Activation::swiglu) return multiply_gated(op, context);
   ScratchPieces scratch(context);
-  const LayerArguments arguments{op.scale,
-                                 op.a_scale.data<Fp8Scale>(),
-                                 op.b_scale.data<Fp8Scale>(),
-                                 op.bias.data<Bf16>(),
-                                 (op.residual ? op.residual : op.activation_input).data<Bf16>(),
-                                 op.activates() ? op.out.data<Bf16>() : nullptr,
-                                 Destination::of(op.activates() ? op.activated : op.out, op.also, scratch)};
+  const LayerArguments arguments{
+      op.scale,
+      op.a_scale.data<Fp8Scale>(),
+      op.b_scale.data<Fp8Scale>(),
+      op.bias.data<Bf16>(),
+      (op.residual ? op.residual : op.activation_input).data<Bf16>(),
+      op.activates() ? op.out.data<Bf16>() : nullptr,
+      Destination::of(op.activation != Activation::none ? op.activated : op.out, op.also, scratch)};
   auto* launcher = op.transpose_b ? launch_layer<Inputs::bf16> : launch_layer<Inputs::bf16_by_row>;
   if (op.a.dtype == DType::e4m3) launcher = launch_layer<Inputs::e4m3>;
   if (op.a.dtype == DType::e5m2) launcher = launch_layer<Inputs::e5m2>;

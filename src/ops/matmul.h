@@ -21,10 +21,11 @@ struct Matmul {
   Tensor a_scale, b_scale;      // the Fp8Scale of each FP8 input
 
   // Set by fusion, where the target offers it: `activated` gets activation(out). With `activation_input`, the product
-  // is instead the gradient of the activation's result, and `activated` gets that of its input.
+  // is instead the gradient of the activation's result, and `out` gets that of its input; SwiGLU's,
+  // being twice as wide, goes to `activated`.
   Activation activation = Activation::none;
   Tensor activated, activation_input;
-  Byproducts also;  // of `activated` if there is an activation, else of `out`
+  Byproducts also;  // of `activated` if there is one, else of `out`
 
   int64_t m() const { return out.rows / batch; }
   int64_t n() const { return out.cols; }

@@ -20,7 +20,7 @@ struct Product {
 
 Product product_of(Op& op) {
   if (auto* matmul = op.as<Matmul>())
-    return {matmul->activation != Activation::none ? &matmul->activated : &matmul->out, &matmul->also};
+    return {matmul->activated.size() > 0 ? &matmul->activated : &matmul->out, &matmul->also};
   if (auto* norm = op.as<Norm>()) return {&norm->out, &norm->also};
   if (auto* norm = op.as<NormBackward>()) return {&norm->d_in, &norm->also};
   if (auto* activate = op.as<Activate>()) return {&activate->out, &activate->also};
@@ -67,8 +67,8 @@ std::optional<Op> with_slope(Op producer, const ActivateBackward& slope) {
   if (matmul == nullptr) return {};
   matmul->activation = slope.kind;
   matmul->activation_input = slope.in;
-  matmul->activated = slope.d_in;
-  matmul->out = matmul->out.discarded();
+  matmul->out = slope.kind == Activation::swiglu ? matmul->out.discarded() : slope.d_in;
+  if (slope.kind == Activation::swiglu) matmul->activated = slope.d_in;
   return producer;
 }
 

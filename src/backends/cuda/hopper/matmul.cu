@@ -125,14 +125,13 @@ void launch_layer(const Matmul& op, const Context& context, const LayerArguments
 void multiply(const Matmul& op, Context& context) {
   if (op.activation == Activation::swiglu) return multiply_gated(op, context);
   ScratchPieces scratch(context);
-  const LayerArguments arguments{
-      op.scale,
-      op.a_scale.data<Fp8Scale>(),
-      op.b_scale.data<Fp8Scale>(),
-      op.bias.data<Bf16>(),
-      (op.residual ? op.residual : op.activation_input).data<Bf16>(),
-      op.activates() ? op.out.data<Bf16>() : nullptr,
-      Destination::of(op.activation != Activation::none ? op.activated : op.out, op.also, scratch)};
+  const LayerArguments arguments{op.scale,
+                                 op.a_scale.data<Fp8Scale>(),
+                                 op.b_scale.data<Fp8Scale>(),
+                                 op.bias.data<Bf16>(),
+                                 (op.residual ? op.residual : op.activation_input).data<Bf16>(),
+                                 op.activates() ? op.out.data<Bf16>() : nullptr,
+                                 Destination::of(op.activates() ? op.activated : op.out, op.also, scratch)};
   auto* launcher = op.transpose_b ? launch_layer<Inputs::bf16> : launch_layer<Inputs::bf16_by_row>;
   if (op.a.dtype == DType::e4m3) launcher = launch_layer<Inputs::e4m3>;
   if (op.a.dtype == DType::e5m2) launcher = launch_layer<Inputs::e5m2>;

@@ -59,6 +59,7 @@ void record_muon(Recorder& recorder, const Group& group, const Tensor& momentum)
   std::map<std::pair<int64_t, int64_t>, std::vector<int64_t>> by_shape;
   for (const Parameter* parameter : group.members) {
     int64_t first = parameter->offset;
+    if (!recorder.pass().owned.holds(first)) continue;
     for (const int64_t rows : parameter->parts.empty() ? std::vector{parameter->rows} : parameter->parts) {
       by_shape[{rows, parameter->cols}].push_back(first);
       first += rows * parameter->cols;

@@ -1,8 +1,9 @@
-// The CUDA back end: one stream, on which copies and routines take turns.
+// The CUDA back end: one stream, on which copies and routines take turns. Collectives have a second.
 #include <cstring>
 
 #include "backends/cuda/blas.h"
 #include "backends/cuda/card.h"
+#include "backends/cuda/collectives.h"
 #include "backends/cuda/cudnn/attention.h"
 #include "backends/cuda/handles.h"
 #include "backends/cuda/hopper/kernels.h"
@@ -114,15 +115,26 @@ class CudaBackend final : public Backend {
   }
 
   void upload(void* to, const void* from, int64_t bytes) override {
+    const Team::Wait wait = wait_in(context_);
     uploader_.upload(static_cast<std::byte*>(to), static_cast<const std::byte*>(from), bytes, stream_.get());
   }
 
   void download(void* to, const void* from, int64_t bytes) override {
+    const Team::Wait wait = wait_in(context_);
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_.get()), "running kernels");
     synchronize();
   }
 
-  void synchronize() override { check(cudaStreamSynchronize(stream_.get()), "running kernels"); }
+  void synchronize() override {
+    const Team::Wait wait = wait_in(context_);
+    check(cudaStreamSynchronize(stream_.get()), "running kernels");
+  }
+
+  void join(Team& team) override {
+    collectives_ = std::make_unique<Collectives>(team);
+    context_.collectives = collectives_.get();
+    add_collective_kernels(kernels_);
+  }
 
   std::unique_ptr<Runnable> compile(Ops ops, Precision precision, const RunOptions& options) override {
     Context context = context_;
@@ -145,6 +157,7 @@ class CudaBackend final : public Backend {
   CudaTarget target_{{}};
   DeviceInfo info_;
   Kernels kernels_;
+  std::unique_ptr<Collectives> collectives_;
 };
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include "backends/cuda/blas.h"
+#include "backends/cuda/collectives.h"
 #include "backends/cuda/handles.h"
 
 namespace lmsmith::cuda {
@@ -37,6 +38,7 @@ class GraphRoutine final : public Runnable {
   }
 
   void run() override {
+    const Team::Wait wait = wait_in(context_);
     tune_once();
     const auto launch_all = [&] {
       for (size_t i = 0; i < ops_.size(); ++i) launch(i);

@@ -55,6 +55,11 @@ struct TrainOptions {
   Text device, precision, memory_limit, recompute, offload;
   Count threads, micro_batch, head_chunk;
   Switch no_graph, tune;
+
+  Count gpus, zero;
+  Count ranks;  // what the run last had; the launcher decides it
+  Text rendezvous;
+  Number timeout;
 };
 
 }  // namespace lmsmith

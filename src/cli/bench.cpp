@@ -10,6 +10,7 @@
 #include "core/stopwatch.h"
 #include "core/units.h"
 #include "engine/benchmark.h"
+#include "engine/job.h"
 #include "engine/step_cost.h"
 
 namespace lmsmith {
@@ -29,33 +30,25 @@ std::vector<double> time_steps(Benchmark& benchmark, int64_t steps) {
   return seconds;
 }
 
-int run(Flags& flags) {
-  const Stopwatch launch;
-  int64_t steps = 10;
-  bool json = false;
-  flags.add("--steps N", steps, "the steps to time, after a warm-up (default: 10)");
-  add_json_flag(flags, json);
-  const TrainFlags train_flags(flags, TrainFlags::Scope::step);
-  flags.parse();
-  if (steps < 1) refuse("--steps is {}; use 1 or more", steps);
-
-  const TrainOptions options = train_flags.options();
-  const Device device = open_device(device_options_of(options));
+void measure(dist::Ranks& ranks, const TrainOptions& options, int64_t steps, bool json, const Stopwatch& launch) {
+  const Device device = open_device(device_options_of(options), ranks);
   Backend& backend = *device.backend;
-  Benchmark benchmark(device, options);
+  Benchmark benchmark(device, options, ranks);
   benchmark.start();
   backend.synchronize();
   const double setup = launch.seconds();
   benchmark.step();
   const double first_step_end = launch.seconds();
-  for (const Stopwatch warming; warming.seconds() + first_step_end - setup < kWarmUpSeconds;) benchmark.step();
+  while (ranks.all_values_of(launch.seconds() - setup).front() < kWarmUpSeconds) benchmark.step();
 
+  ranks.compare({fmt::format("--steps {}", steps)});
   const std::vector<double> all = time_steps(benchmark, steps);
   const double seconds = median(all);
   const double speed = static_cast<double>(benchmark.tokens_a_step()) / seconds;
   const StepLayout& layout = benchmark.layout();
   const double mfu = ideal_seconds(layout.config, backend) / seconds;
-  const int64_t peak = backend.memory().process;
+  const int64_t peak = std::ranges::max(ranks.all_values_of(backend.memory().process));
+  if (!ranks.leads()) return;
   if (json) {
     print_json({{"tok_per_s", speed},
                 {"ms_per_step", 1e3 * seconds},
@@ -64,6 +57,8 @@ int run(Flags& flags) {
                 {"first_step_s", first_step_end},
                 {"peak_device_bytes", peak},
                 {"planned_device_bytes", benchmark.planned_bytes()},
+                {"optimizer_bytes", benchmark.optimizer_bytes()},
+                {"ranks", ranks.count()},
                 {"peak_host_bytes", os::peak_resident_bytes()},
                 {"device", backend.info().name},
                 {"precision", name_of(layout.config.precision)},
@@ -72,13 +67,28 @@ int run(Flags& flags) {
                 {"seq", layout.config.seq},
                 {"micro_batch", layout.strategy.micro_batch},
                 {"strategies", strategy_names(layout)}});
-    return 0;
+    return;
   }
   print_result(fmt::format(
       "{:.0f} tok/s, {:.2f} ms a step (the median of {}, from {:.2f} to {:.2f}), MFU {:.1f}%\n"
       "set-up {:.2f} s; peak memory {} on the device ({} planned) and {} on the host\n",
       speed, 1e3 * seconds, steps, 1e3 * std::ranges::min(all), 1e3 * std::ranges::max(all), 100 * mfu, setup,
       format_bytes(peak), format_bytes(benchmark.planned_bytes()), format_bytes(os::peak_resident_bytes())));
+}
+
+int run(Flags& flags) {
+  const Stopwatch launch;
+  int64_t steps = 10;
+  bool json = false;
+  flags.add("--steps N", steps, "the steps to time, after a warm-up (default: 10)");
+  add_json_flag(flags, json);
+  const TrainFlags train_flags(flags, TrainFlags::Scope::shared_step);
+  flags.parse();
+  if (steps < 1) refuse("--steps is {}; use 1 or more", steps);
+
+  const TrainOptions options = train_flags.options();
+  if (const std::optional<int> status = start_ranks(options)) return *status;
+  run_on_ranks(options, [&](dist::Ranks& ranks) { measure(ranks, options, steps, json, launch); });
   return 0;
 }
 

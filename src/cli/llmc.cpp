@@ -57,14 +57,15 @@ std::vector<Flag> flags_of(llmc::Options& o, int64_t& threads) {
       {"-lg", &o.status_every, "steps between lines on the device's memory; -1 for none", -1},
       {"-z", &o.zero, "the ZeRO stage", 0, 3},
       {"-pi", &o.start_method, "how ranks meet: mpi, tcp or fs"},
-      {"-pn", &o.processes, "the number of ranks, for tcp and fs", 1},
+      {"-pn", &o.processes, "the number of ranks, for tcp and fs", 1, 1 << 16},
       {"-pr", &o.rank, "this rank, for tcp and fs"},
       {"-pg", &o.gpus_per_node, "GPUs in a node, for tcp and fs", 1},
-      {"-ps", &o.server, "rank 0's address, for tcp"},
+      {"-ps", &o.server, "rank 0's address, for tcp; HOST:PORT for another port than 12345"},
       {"-pf", &o.shared_folder, "a folder that all ranks see, for fs"},
       {"--device", &o.device.device, "auto, cpu, cuda, cuda:N or reference"},
       {"--precision", &o.device.precision, "fp32, tf32, bf16, fp16 or fp8, in place of the -e file's"},
       {"--threads", &threads, "CPU threads; 0 for every usable core"},
+      {"--timeout", &o.timeout, "the most seconds that a rank waits for others"},
       {"--hellaswag", &o.hellaswag_file, "the file that -h 1 reads: llm.c's .bin, or JSON Lines"},
   };
 }

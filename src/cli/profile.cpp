@@ -86,7 +86,8 @@ int run(Flags& flags) {
 
   const Device device = open_device(device_options_of(options));
   Backend& backend = *device.backend;
-  Benchmark benchmark(device, options);
+  dist::Ranks alone;
+  Benchmark benchmark(device, options, alone);
   const Ceilings ceilings = measure_ceilings(backend, device.precision);  // while the memory is still free
   benchmark.start();
   benchmark.step();

@@ -5,6 +5,7 @@
 #include "cli/shared_flags.h"
 #include "cli/train_flags.h"
 #include "core/log.h"
+#include "engine/job.h"
 #include "engine/launch.h"
 #include "lmsmith/train.h"
 
@@ -23,6 +24,7 @@ void show_plan(const Launch& launch, bool json) {
   const StepLayout& layout = program.layout;
   const int64_t peak = launch.budget.peak_of(program);
   print_json({{"parameters", layout.parameters.count()},
+              {"ranks", layout.config.sharing.ranks},
               {"micro_batch", layout.strategy.micro_batch},
               {"head_chunk", layout.strategy.head_chunk},
               {"device_bytes", peak},
@@ -74,11 +76,12 @@ int run(Flags& flags) {
   flags.parse();
   const TrainOptions options = train_flags.options();
   if (dry_run) {
-    show_plan(prepare_dry_run(options), json);
+    if (dist::find_place().rank == 0) show_plan(prepare_dry_run(options), json);
     return 0;
   }
+  if (const std::optional<int> status = start_ranks(options)) return *status;
   const TrainResult result = train(options, {.catch_signals = true});
-  show_result(result, options.out.value_or(""), json);
+  if (dist::find_place().rank == 0) show_result(result, options.out.value_or(""), json);
   if (result.ending == Ending::interrupted) return kInterrupted;
   return result.ending == Ending::terminated ? kTryAgain : 0;
 }

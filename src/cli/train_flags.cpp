@@ -10,7 +10,7 @@ TrainFlags::TrainFlags(Flags& flags, Scope scope) {
     const Section section = setting.section;
     const bool of_step = section == Section::model || section == Section::training || section == Section::device ||
                          setting.flag() == "--tokenizer";
-    if (scope == Scope::step && !of_step) continue;
+    if (scope != Scope::run && !of_step && !(scope == Scope::shared_step && section == Section::ranks)) continue;
     flags.section(heading_of(section));
     const auto declare = [&](auto member) {
       return &flags.add(setting.usage, given_.*member, std::string(setting.help));

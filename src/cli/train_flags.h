@@ -10,7 +10,8 @@ namespace lmsmith {
 
 class TrainFlags {
  public:
-  enum class Scope : uint8_t { run, step };  // all of them, or those that decide what one step does
+  // All of them, those that decide what one step does, or those and the flags for several ranks.
+  enum class Scope : uint8_t { run, step, shared_step };
 
   TrainFlags(Flags& flags, Scope scope);
 

@@ -1,7 +1,7 @@
 find_package(tomlplusplus 3.1 REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-lmsmith_room(engine USES core ops models optim tokenizer data formats backends SOURCES ${sources})
+lmsmith_room(engine USES core ops models optim tokenizer data formats backends dist SOURCES ${sources})
 target_include_directories(lmsmith_engine PUBLIC ${PROJECT_SOURCE_DIR}/include)
 # Only its headers are used, so that the program does not depend on its shared library.
 target_include_directories(lmsmith_engine SYSTEM PRIVATE

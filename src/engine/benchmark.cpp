@@ -3,6 +3,7 @@
 #include "core/fail.h"
 #include "core/log.h"
 #include "core/random.h"
+#include "engine/job.h"
 #include "engine/settings.h"
 
 namespace lmsmith {
@@ -30,15 +31,21 @@ void fill_randomly(const StepConfig& config, int64_t step, int64_t first, std::s
 
 }  // namespace
 
-Benchmark::Benchmark(const Device& device, const TrainOptions& options)
-    : device_(device), recipe_(make_recipe(for_benchmark(options), {}, device.is_gpu(), device.precision)) {
+Benchmark::Benchmark(const Device& device, const TrainOptions& options, dist::Ranks& ranks)
+    : device_(device),
+      ranks_(ranks),
+      recipe_(make_recipe(for_benchmark(options), {}, device.is_gpu(), device.precision)) {
+  recipe_.step.sharing = Sharing::of(ranks.rank(), ranks.count(), options.zero.value_or(0));
+  compare_recipes(ranks, recipe_, 0);
   const StepConfig& config = recipe_.step;
   const FitRequest request = fit_request_of(options);
-  const Budget budget = Budget::of(*device.backend, request.memory_limit);
-  program_ = fit_step(config, request, budget, device.backend->target());
+  const Budget budget = Budget::of(*device.backend, request.memory_limit, ranks.local_count());
+  const Target& target = device.backend->target();
+  program_ = agree_on_plan(ranks, fit_step(config, request, budget, target), target);
   notice("device     {}\n{}\nstep       {} x {} tokens, {}\n{}", device.description(), describe_model(program_.layout),
          config.batch, config.seq, name_of(config.optimizer.kind), describe_plan(program_, budget));
   planned_bytes_ = budget.peak_of(program_);
+  optimizer_bytes_ = lmsmith::optimizer_bytes(program_);
   rate_ = options.lr.value_or(recipe_.schedule.peak / 10);  // as early in a warm-up
 }
 
@@ -48,6 +55,7 @@ void Benchmark::start() {
 }
 
 StepOutcome Benchmark::run(const TrainStep::OnRoutine& timed) {
+  ranks_.set_step(steps_done_ + 1);
   const StepRequest request{.step = steps_done_++,
                             .rate = rate_,
                             .counted_tokens = tokens_a_step(),

@@ -22,14 +22,15 @@ int64_t reserve_of(const Backend& backend) {
 
 }  // namespace
 
-Budget Budget::of(const Backend& backend, int64_t memory_limit) {
+Budget Budget::of(const Backend& backend, int64_t memory_limit, int local_ranks) {
+  const bool gpu = backend.info().kind == DeviceKind::cuda;
   const MemoryUse use = backend.memory();
-  const int64_t available = use.free + use.process;
+  const int64_t available = use.free / (gpu ? 1 : local_ranks) + use.process;
   const bool from_limit = memory_limit > 0 && memory_limit < available;
-  return {.gpu = backend.info().kind == DeviceKind::cuda,
+  return {.gpu = gpu,
           .device = from_limit ? memory_limit : available,
           .reserve = reserve_of(backend),
-          .host = os::available_memory(),
+          .host = os::available_memory() / local_ranks,
           .from_limit = from_limit};
 }
 
@@ -65,6 +66,8 @@ std::vector<std::string> strategy_names(const StepLayout& layout) {
   if (strategy.offload == Offload::all && layout.parameters.master != layout.parameters.working) {
     names.emplace_back("master weights offloaded to the host");
   }
+  if (layout.config.sharing.zero >= 1) names.emplace_back("optimizer state sharded");
+  if (layout.config.sharing.zero >= 2) names.emplace_back("gradients sharded");
   return names;
 }
 
@@ -84,6 +87,7 @@ std::string describe_plan(const StepProgram& step, const Budget& budget) {
   std::vector<std::string> plan = strategy_names(layout);
   plan.insert(plan.begin(), fmt::format("{} micro-batch{} of {}", layout.passes(), layout.passes() > 1 ? "es" : "",
                                         layout.strategy.micro_batch));
+  if (layout.config.sharing.ranks > 1) plan.front() += fmt::format(" on each of {} ranks", layout.config.sharing.ranks);
   return fmt::format(
       "plan       {}\n"
       "memory     {} of {}{}\n"

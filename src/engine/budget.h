@@ -13,8 +13,8 @@ struct Budget {
   bool from_limit = false;
   bool assumed = false;  // the reserve was not measured
 
-  // `memory_limit` is 0 for none.
-  static Budget of(const Backend& backend, int64_t memory_limit);
+  // `memory_limit` is 0 for none. The ranks of a machine share its memory.
+  static Budget of(const Backend& backend, int64_t memory_limit, int local_ranks = 1);
   // `here` is this machine's GPU, on which the reserve is measured; it may be null.
   static Budget of_another_gpu(int64_t memory_limit, const Backend* here);
 

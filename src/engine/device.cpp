@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "backends/machine.h"
 #include "backends/open.h"
 #include "core/fail.h"
+#include "dist/rank_device.h"
 
 namespace lmsmith {
 
@@ -15,13 +17,19 @@ std::string Device::description() const {
 }
 
 Device open_device(const DeviceOptions& options) {
+  dist::Ranks alone;
+  return open_device(options, alone);
+}
+
+Device open_device(const DeviceOptions& options, dist::Ranks& ranks) {
   constexpr int kMostThreads = 4096;
   if (options.threads < 0 || options.threads > kMostThreads) {
     refuse("--threads must be from 1 to {}, or 0 for every usable core, not {}", kMostThreads, options.threads);
   }
   const bool automatic = options.precision.empty();
   const Precision wanted = automatic ? Precision::fp32 : parse_precision(options.precision);
-  Device device{.backend = open_backend(options.device, options.threads)};
+  const dist::DeviceLayer layer{[] { return static_cast<int>(survey_driver().gpus.size()); }, open_backend};
+  Device device{.backend = dist::open_for_rank(ranks, layer, options.device, options.threads)};
   const DeviceInfo& info = device.backend->info();
   device.precision = automatic ? info.fastest : wanted;
   if (std::ranges::count(info.precisions, device.precision) == 0) {

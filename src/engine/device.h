@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "dist/ranks.h"
 #include "lmsmith/options.h"
 #include "ops/backend.h"
 
@@ -19,5 +20,7 @@ struct Device {
 
 // A precision that the device lacks is an InputError that lists those it has.
 Device open_device(const DeviceOptions& options);
+// The device of this rank, which has joined the others. They must outlive it.
+Device open_device(const DeviceOptions& options, dist::Ranks& ranks);
 
 }  // namespace lmsmith

@@ -18,7 +18,9 @@ bool is_gpu(const std::string& device) { return device == "auto" ? has_gpu() : d
 void forget_outdated(TrainOptions& run, const TrainOptions& given) {
   const auto changed = [&](auto member) { return given.*member && given.*member != run.*member; };
   const bool moved = given.device && is_gpu(*given.device) != is_gpu(run.device.value_or("auto"));
-  if (moved || changed(&TrainOptions::precision) || changed(&TrainOptions::memory_limit) ||
+  const bool regrouped = std::exchange(run.ranks, given.ranks) != given.ranks;
+  if (regrouped) run.threads.reset();
+  if (moved || regrouped || changed(&TrainOptions::precision) || changed(&TrainOptions::memory_limit) ||
       changed(&TrainOptions::micro_batch)) {
     run.micro_batch.reset();
     run.head_chunk.reset();

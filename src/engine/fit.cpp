@@ -18,12 +18,13 @@ enum class HeadSize : uint8_t { usual, quarter_of_pass, smallest };
 
 // From the smallest up: the sizes that share a step out most evenly over some number of passes.
 std::vector<int64_t> micro_batches(const StepConfig& config, bool gpu) {
-  const int64_t most = std::clamp<int64_t>(most_rows_a_pass(gpu) / config.seq, 1, config.batch);
+  const int64_t batch = config.batch_a_rank();
+  const int64_t most = std::clamp<int64_t>(most_rows_a_pass(gpu) / config.seq, 1, batch);
   std::vector<int64_t> sizes;
   for (int64_t size = 1; size <= most; ++size) {
-    const int64_t passes = ceil_div(config.batch, size);
-    const bool little_waste = 50 * (passes * size - config.batch) <= config.batch;
-    if (size == ceil_div(config.batch, passes) && little_waste) sizes.push_back(size);
+    const int64_t passes = ceil_div(batch, size);
+    const bool little_waste = 50 * (passes * size - batch) <= batch;
+    if (size == ceil_div(batch, passes) && little_waste) sizes.push_back(size);
   }
   return sizes;
 }
@@ -35,7 +36,7 @@ class Search {
         request_(request),
         budget_(budget),
         target_(target),
-        sizes_(request.micro_batch > 0 ? std::vector{std::min(request.micro_batch, config.batch)}
+        sizes_(request.micro_batch > 0 ? std::vector{std::min(request.micro_batch, config.batch_a_rank())}
                                        : micro_batches(config, budget.gpu)) {
     if (request.recompute) recomputes_ = {*request.recompute};
     if (request.offload || !budget.gpu) offloads_ = {request.offload.value_or(Offload::none)};
@@ -127,6 +128,9 @@ std::vector<std::string> remedies(const StepConfig& config, const FitRequest& re
   changed = config;
   changed.optimizer.kind = OptimizerKind::muon;
   if (config.optimizer.kind == OptimizerKind::adamw && fits(changed, request)) found.emplace_back("--opt muon");
+  for (changed = config; config.sharing.ranks > 1 && ++changed.sharing.zero <= 2;) {
+    if (fits(changed, request)) found.push_back(fmt::format("--zero {}", changed.sharing.zero));
+  }
   for (changed = config; changed.seq > 64;) {
     changed.seq /= 2;
     if (!fits(changed, request)) continue;

@@ -5,6 +5,7 @@
 #include "core/log.h"
 #include "core/units.h"
 #include "engine/earlier_run.h"
+#include "engine/job.h"
 #include "engine/settings.h"
 #include "engine/step_cost.h"
 #include "formats/export.h"
@@ -38,19 +39,23 @@ StepProgram plan_step(const Launch& launch, const TrainOptions& given, bool resu
   }
 }
 
-Launch prepare(const TrainOptions& given, bool dry) {
+Launch prepare(TrainOptions given, dist::Ranks& ranks, bool dry) {
   check_settings(given);
+  const int count = dry ? rank_count_of(given) : ranks.count();
+  given.ranks = count > 1 ? TrainOptions::Count(count) : std::nullopt;
   const std::optional<EarlierRun> earlier = EarlierRun::find(given);
   const TrainOptions options = earlier ? earlier->merged_with(given) : given;
   if (!dry && options.data.empty())
     refuse("--data is missing; give text files, JSON Lines or token shards to train on");
   const bool elsewhere = dry && is_for_another_gpu(options);
 
-  Launch launch{.device = elsewhere ? stand_in_gpu(options) : open_device(device_options_of(options))};
+  Launch launch{.device = elsewhere ? stand_in_gpu(options) : open_device(device_options_of(options), ranks)};
   const Device& device = launch.device;
   launch.recipe =
       make_recipe(options, earlier ? earlier->model() : std::nullopt, elsewhere || device.is_gpu(), device.precision);
   Recipe& recipe = launch.recipe;
+  recipe.step.sharing = Sharing::of(ranks.rank(), count, options.zero.value_or(0));
+  if (ranks.place().launcher != dist::Launcher::lmsmith) recipe.settings.gpus.reset();  // it started no ranks
   if (earlier) {
     launch.checkpoint = earlier->checkpoint();
     launch.progress = earlier->progress_for(recipe);
@@ -58,13 +63,16 @@ Launch prepare(const TrainOptions& given, bool dry) {
   launch.progress.data_tokens = recipe.train.tokens();
   launch.progress.data_fingerprint = recipe.train.fingerprint();
   launch.progress.validation_fingerprint = recipe.validation.fingerprint();
+  compare_recipes(ranks, recipe, launch.progress.step);
   const int64_t end = std::min(recipe.schedule.steps, options.stop_after.value_or(recipe.schedule.steps));
   if (!dry && launch.progress.step >= end) return launch;
 
   const int64_t limit = fit_request_of(options).memory_limit;
-  launch.budget = elsewhere ? Budget::of_another_gpu(limit, device.backend.get()) : Budget::of(*device.backend, limit);
+  launch.budget = elsewhere ? Budget::of_another_gpu(limit, device.backend.get())
+                            : Budget::of(*device.backend, limit, ranks.local_count());
   launch.program = plan_step(launch, given, earlier.has_value());
   if (elsewhere) return launch;
+  launch.program = agree_on_plan(ranks, std::move(*launch.program), device.backend->target());
   record_plan(recipe.settings, device, launch.program->layout.strategy);
   if (earlier) earlier->tell_of_another_plan(recipe.settings);
   return launch;
@@ -84,14 +92,15 @@ void warn_of_surprises(const Recipe& recipe) {
 
 }  // namespace
 
-Launch prepare_launch(const TrainOptions& options) {
-  Launch launch = prepare(options, false);
+Launch prepare_launch(const TrainOptions& options, dist::Ranks& ranks) {
+  Launch launch = prepare(options, ranks, false);
   if (launch.program) warn_of_surprises(launch.recipe);
   return launch;
 }
 
 Launch prepare_dry_run(const TrainOptions& options) {
-  Launch launch = prepare(options, true);
+  dist::Ranks alone;
+  Launch launch = prepare(options, alone, true);
   warn_of_surprises(launch.recipe);
   return launch;
 }

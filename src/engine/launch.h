@@ -17,9 +17,10 @@ struct Launch {
 };
 
 // A change to the mathematics of the run in `options.out` is an InputError that names it.
-Launch prepare_launch(const TrainOptions& options);
+Launch prepare_launch(const TrainOptions& options, dist::Ranks& ranks);
 
-// The same, and it also plans a finished run. With --device cuda and a memory limit it plans for another machine.
+// The same, for rank 0 of any number, and it also plans a finished run. With --device cuda and a memory limit it plans
+// for another machine.
 Launch prepare_dry_run(const TrainOptions& options);
 
 // What `train` prints first.

@@ -1,48 +1,29 @@
 #include "engine/saver.h"
 
-#include <cstring>
-
 #include "core/fail.h"
 #include "core/os.h"
 
 namespace lmsmith {
 
-Saver::Saver(const RunFolder& folder, const Journal& journal, const Recipe& recipe, TrainStep& step)
-    : folder_(folder), journal_(journal), recipe_(recipe), step_(step) {
-  copies_[step.parameters().master.buffer];
-  for (const CarriedTensor& carried : step.layout().carried) copies_[carried.tensor.buffer];
-  const std::vector<Buffer>& buffers = step.executable().program().buffers;
-  int64_t bytes = 0;
-  for (const auto& [id, copy] : copies_) bytes += buffers[id].bytes;
-
+Saver::Saver(const RunFolder& folder, const Journal& journal, const Recipe& recipe, TrainStep& step, Snapshot& snapshot)
+    : folder_(folder), journal_(journal), recipe_(recipe), step_(step), snapshot_(snapshot) {
   // The CPU's own buffers take their pages only when first used, so the system still counts most of them as free.
   const bool gpu = step.executable().backend().info().kind == DeviceKind::cuda;
   const int64_t room = os::available_memory() - (gpu ? 0 : step.executable().plan().device_bytes);
-  if (2 * bytes > room || (!gpu && recipe.settings.memory_limit)) copies_.clear();
-  if (!gpu) return;
+  has_room_ = 2 * snapshot.bytes() <= room && (gpu || !recipe.settings.memory_limit);
   // Touching fresh pages takes longer than the copy, and a GPU should not wait for it.
-  writing_ = std::async(std::launch::async, [this, &buffers] {
-    for (auto& [id, copy] : copies_) copy.resize(buffers[id].bytes);
-  });
+  if (gpu && has_room_) writing_ = std::async(std::launch::async, [this] { snapshot_.reserve(); });
 }
 
 void Saver::save(const SaveRequest& request) {
   wait();
-  Executable& executable = step_.executable();
-  if (request.last || copies_.empty()) {
-    write(request, [&](const Tensor& tensor, void* bytes) { executable.download(tensor, bytes); });
+  if ((request.last || !has_room_) && step_.layout().shared_out.empty()) {
+    write(request, [this](const Tensor& tensor, void* bytes) { step_.executable().download(tensor, bytes); });
     return;
   }
-  for (auto& [id, copy] : copies_) {
-    if (!request.checkpoint && id != step_.parameters().master.buffer) continue;
-    copy.resize(executable.program().buffers[id].bytes);
-    executable.download({.buffer = id, .dtype = DType::u8, .rows = 1, .cols = std::ssize(copy)}, copy.data());
-  }
-  writing_ = std::async(std::launch::async, [this, request] {
-    write(request, [this](const Tensor& tensor, void* bytes) {
-      std::memcpy(bytes, copies_.at(tensor.buffer).data() + tensor.offset, tensor.bytes());
-    });
-  });
+  snapshot_.take(request.checkpoint);
+  writing_ = std::async(std::launch::async, [this, request] { write(request, snapshot_.reader()); });
+  if (request.last) wait();
 }
 
 void Saver::check() {
@@ -55,10 +36,9 @@ void Saver::wait() {
 
 // The best weights go first: a checkpoint that records a best loss must not be on the disk before they are.
 void Saver::write(const SaveRequest& request, const ReadTensor& read) const {
-  const Model model{
-      .config = recipe_.start.config,
-      .tokenizer = recipe_.start.tokenizer,
-      .weights = [&](const Parameter& p, float* values) { read(p.in(step_.parameters().master), values); }};
+  const Model model{.config = recipe_.start.config,
+                    .tokenizer = recipe_.start.tokenizer,
+                    .weights = weights_from(step_.parameters(), read)};
   try {
     if (request.best) folder_.publish_best([&](const fs::path& to) { save_model(to, model); });
     if (!request.checkpoint) return;

@@ -2,12 +2,11 @@
 #pragma once
 
 #include <future>
-#include <map>
 
-#include "engine/checkpoint.h"
 #include "engine/journal.h"
 #include "engine/run_folder.h"
 #include "engine/setup.h"
+#include "engine/snapshot.h"
 
 namespace lmsmith {
 
@@ -18,9 +17,10 @@ struct SaveRequest {
   bool last = false;  // no training follows, so nothing is gained by a copy
 };
 
+// Rank 0's. For each save, the other ranks take their own Snapshot.
 class Saver {
  public:
-  Saver(const RunFolder& folder, const Journal& journal, const Recipe& recipe, TrainStep& step);
+  Saver(const RunFolder& folder, const Journal& journal, const Recipe& recipe, TrainStep& step, Snapshot& snapshot);
 
   // Waits for the save before it. Where the host has no room for a copy, it also waits for this one.
   void save(const SaveRequest& request);
@@ -35,8 +35,9 @@ class Saver {
   const Journal& journal_;
   const Recipe& recipe_;
   TrainStep& step_;
-  std::map<int32_t, std::vector<std::byte>> copies_;  // by buffer; empty if there is no room
-  std::future<void> writing_;                         // last, so that it is waited for before the rest goes
+  Snapshot& snapshot_;
+  bool has_room_ = false;      // for the snapshot
+  std::future<void> writing_;  // last, so that it is waited for before the rest goes
 };
 
 }  // namespace lmsmith

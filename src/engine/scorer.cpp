@@ -51,19 +51,24 @@ std::span<const float> Scorer::run() {
   return losses_;
 }
 
+Score& Score::operator+=(const Score& other) {
+  nats += other.nats;
+  counted.tokens += other.counted.tokens;
+  counted.bytes += other.counted.bytes;
+  return *this;
+}
+
 std::optional<double> Score::bits_per_byte() const {
   if (counted.bytes == 0) return {};
   return nats / std::numbers::ln2 / static_cast<double>(counted.bytes);
 }
 
-Score score_text(Scorer& scorer, const EvalLoader& loader, const OnProgress& on_progress) {
+Score score_text(Scorer& scorer, const EvalLoader& loader, const OnProgress& on_progress, int rank, int ranks) {
   Score score;
-  for (int64_t first = 0; first < loader.sequences(); first += scorer.sequences()) {
+  for (int64_t first = rank * scorer.sequences(); first < loader.sequences(); first += ranks * scorer.sequences()) {
     if (!carries_on(on_progress, first, loader.sequences())) break;
     const Counted counted = loader.fill(first, scorer.inputs(), scorer.targets());
-    score.nats += sum_of(scorer.run());
-    score.counted.tokens += counted.tokens;
-    score.counted.bytes += counted.bytes;
+    score += {sum_of(scorer.run()), counted};
   }
   return score;
 }

@@ -56,6 +56,7 @@ struct Score {
   double nats = 0;
   Counted counted;
 
+  Score& operator+=(const Score& other);
   double loss() const { return nats / static_cast<double>(counted.tokens); }
   std::optional<double> bits_per_byte() const;  // where the bytes are known
 };
@@ -63,8 +64,9 @@ struct Score {
 // Told the share of the work that is done; returning false ends it early.
 using OnProgress = std::function<bool(double fraction)>;
 
-// The loader's sequences have the scorer's length.
-Score score_text(Scorer& scorer, const EvalLoader& loader, const OnProgress& on_progress = {});
+// The loader's sequences have the scorer's length. Ranks take its batches in turn, and each gets the score of its own.
+Score score_text(Scorer& scorer, const EvalLoader& loader, const OnProgress& on_progress = {}, int rank = 0,
+                 int ranks = 1);
 
 struct ChoiceScore {
   int64_t items = 0;

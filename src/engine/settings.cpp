@@ -39,7 +39,7 @@ constexpr Setting kSettings[] = {
     {model, "--tied", &O::tied, "llama: use the token embedding as the head"},
     {model, "--ternary", &O::ternary, "linear layers whose weights take three values"},
 
-    {training, "--batch N", &O::batch, "sequences an optimizer step", 1, kLargestSize},
+    {training, "--batch N", &O::batch, "sequences an optimizer step, over all ranks", 1, kLargestSize},
     {training, "--opt NAME", &O::opt, "adamw, muon, sr4 (4-bit moments) or sr4w (4-bit weights too, with --ternary)"},
     {training, "--lr X", &O::lr, "the peak learning rate", 0, 1e38},
     {training, "--schedule NAME", &O::schedule, "cosine, linear, constant, wsd or trapezoid"},
@@ -79,6 +79,12 @@ constexpr Setting kSettings[] = {
     {device, "--head-chunk N", &O::head_chunk, "", 1},
     {device, "--no-graph", &O::no_graph, "launch the GPU's kernels one by one"},
     {device, "--tune", &O::tune, "time the libraries' algorithms first"},
+    {device, "--ranks N", &O::ranks, "", 1},
+
+    {ranks, "--gpus N", &O::gpus, "start N ranks here; under mpirun, srun or torchrun, theirs are used", 1, 256},
+    {ranks, "--zero STAGE", &O::zero, "share out 0 nothing (default), 1 the optimizer, 2 also the gradients", 0, 2},
+    {ranks, "--rendezvous PLACE", &O::rendezvous, "HOST:PORT or a shared folder (default: the launcher's, or --out)"},
+    {ranks, "--timeout SECONDS", &O::timeout, "the longest that a rank waits for others (default: 600)", 1, 1e6},
 };
 
 template <class T>
@@ -115,7 +121,8 @@ int lengths_in(const TrainOptions& o) { return (o.steps ? 1 : 0) + (o.tokens ? 1
 }  // namespace
 
 const char* heading_of(Section section) {
-  constexpr std::array kHeadings{"Data", "Model", "Training", "Length", "The run", "Device and memory"};
+  constexpr std::array kHeadings{
+      "Data", "Model", "Training", "Length", "The run", "Device and memory", "Several GPUs or machines"};
   return kHeadings.at(static_cast<size_t>(section));
 }
 

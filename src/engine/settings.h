@@ -11,7 +11,7 @@
 namespace lmsmith {
 
 // The settings of `model` and `training` decide the mathematics; `data` does so through the tokens that it yields.
-enum class Section : uint8_t { data, model, training, length, run, device };
+enum class Section : uint8_t { data, model, training, length, run, device, ranks };
 
 const char* heading_of(Section section);
 

@@ -50,7 +50,7 @@ double expected_seconds(const StepProgram& step, const Rates& rates) {
 
 double ideal_seconds(const StepConfig& config, const Backend& backend) {
   return training_flops_per_token(config.model, config.seq) * static_cast<double>(config.batch * config.seq) /
-         backend.peak_flops(config.precision);
+         (config.sharing.ranks * backend.peak_flops(config.precision));
 }
 
 }  // namespace lmsmith

@@ -1,6 +1,8 @@
 // The program of a training step: its routines, recorded, rewritten by the passes and given their memory.
 #pragma once
 
+#include <set>
+
 #include "core/portable.h"
 #include "engine/decoder.h"
 #include "engine/scorer.h"
@@ -8,6 +10,16 @@
 #include "optim/optimizer.h"
 
 namespace lmsmith {
+
+// How ranks share a step. Each stage of ZeRO (Rajbhandari et al., 2020) has a rank keep only its share of one more
+// thing: 1 of the optimizer's state and the master weights, and 2 of the gradients.
+struct Sharing {
+  int rank = 0;
+  int ranks = 1;
+  int zero = 0;  // 0 on a rank that is alone
+
+  static Sharing of(int rank, int ranks, int64_t zero) { return {rank, ranks, ranks > 1 ? static_cast<int>(zero) : 0}; }
+};
 
 // What a step computes.
 struct StepConfig {
@@ -19,6 +31,9 @@ struct StepConfig {
   float dropout = 0;
   uint64_t seed = 0;
   int64_t sample_capacity = 0;  // the positions of the decoder that samples from the weights; 0 for none
+  Sharing sharing;
+
+  int64_t batch_a_rank() const { return ceil_div(batch, sharing.ranks); }
 };
 
 // What lives in the host's memory instead of the GPU's.
@@ -40,7 +55,8 @@ struct Strategy {
 
 struct StepRoutines {
   int first_pass = -1;
-  int later_pass = -1;  // only where a step has several micro-batches
+  int later_pass = -1;   // only where a step has several micro-batches
+  int middle_pass = -1;  // in place of that before the last micro-batch, where the last alone has collectives
   int clip = -1;
   int update = -1;
   int rescale = -1;  // only in FP8
@@ -66,8 +82,9 @@ struct StepLayout {
   ScoringRoutine scoring;
   DecodingRoutines decoding;
   std::vector<CarriedTensor> carried;
+  std::set<int32_t> shared_out;  // the buffers of master weights and carried tensors that this rank has only a part of
 
-  int64_t passes() const { return ceil_div(config.batch, strategy.micro_batch); }
+  int64_t passes() const { return ceil_div(config.batch_a_rank(), strategy.micro_batch); }
 };
 
 struct StepProgram {

@@ -42,6 +42,7 @@ bool same_place(const std::string& given, const TrainOptions::Text& stored) {
 std::string stored_config_text(const TrainOptions& settings) {
   TrainOptions stored = with_absolute_paths(settings);
   stored.stop_after.reset();
+  stored.rendezvous.reset();
   return std::string(kFirstLine) + " `lmsmith train --config` reads this file.\n\n" + config_file_text(stored);
 }
 

@@ -48,18 +48,23 @@ StepOutcome TrainStep::run_with(const StepRequest& request, const std::function<
 
   const std::span<Token> inputs = std::span(ids_).first(batch.rows());
   const std::span<Token> targets = std::span(ids_).last(batch.rows());
-  for (int64_t first = 0; first < config.batch; first += batch.sequences) {
-    const int64_t used = std::min(batch.sequences, config.batch - first) * batch.length;
-    request.fill(first, inputs.first(used), targets.first(used));
+  const StepRoutines& routines = layout_.routines;
+  for (int64_t pass = 0; pass < layout_.passes(); ++pass) {
+    // Ranks take micro-batches in turn. One that finds none left still runs, for the collectives.
+    const int64_t first = (pass * config.sharing.ranks + config.sharing.rank) * batch.sequences;
+    const int64_t used = std::clamp<int64_t>(config.batch - first, 0, batch.sequences) * batch.length;
+    if (used > 0) request.fill(first, inputs.first(used), targets.first(used));
     std::ranges::fill(inputs.subspan(used), 0);
     std::ranges::fill(targets.subspan(used), kNotCounted);
     input.first_sequence = static_cast<uint32_t>(first);
     executable_.upload(layout_.input, &input);
     executable_.upload(batch.ids, ids_.data());
-    if (layout_.routines.rescale >= 0 && !counters_.fp8_calibrated) calibrate_fp8();
-    launch(first == 0 ? layout_.routines.first_pass : layout_.routines.later_pass);
+    if (routines.rescale >= 0 && !counters_.fp8_calibrated) calibrate_fp8();
+    const int later =
+        routines.middle_pass >= 0 && pass + 1 < layout_.passes() ? routines.middle_pass : routines.later_pass;
+    launch(pass == 0 ? routines.first_pass : later);
   }
-  launch(layout_.routines.clip);
+  launch(routines.clip);
   if (request.meanwhile) request.meanwhile();
 
   StepResult result;
@@ -67,8 +72,8 @@ StepOutcome TrainStep::run_with(const StepRequest& request, const std::function<
   StepOutcome outcome{
       .loss = static_cast<float>(result.loss_sum / counted), .grad_norm = result.grad_norm, .finite = result.skip == 0};
   outcome.updated = outcome.finite && !(request.veto && request.veto(outcome));
-  if (outcome.updated) launch(layout_.routines.update);
-  if (layout_.routines.rescale >= 0) launch(layout_.routines.rescale);
+  if (outcome.updated) launch(routines.update);
+  if (routines.rescale >= 0) launch(routines.rescale);
   counters_.updates += outcome.updated ? 1 : 0;
   counters_.loss_scale = result.loss_scale;
   counters_.steps_at_scale = result.steps_at_scale;

@@ -4,6 +4,7 @@
 #include "core/fail.h"
 #include "core/stopwatch.h"
 #include "engine/generator.h"
+#include "engine/job.h"
 #include "engine/launch.h"
 #include "engine/monitor.h"
 #include "engine/saver.h"
@@ -46,18 +47,30 @@ TrainResult result_of(const Recipe& recipe, const Progress& progress, Ending end
           .checkpoint = checkpoint_path(recipe.settings.out.value_or(""), progress.step)};
 }
 
+// What rank 0 alone writes.
+struct Record {
+  Record(const RunFolder& folder, const Recipe& recipe, int64_t done, TrainStep& step, Snapshot& snapshot)
+      : journal(folder.path(), done, recipe.settings.tensorboard.value_or(false)),
+        saver(folder, journal, recipe, step, snapshot) {}
+
+  Journal journal;
+  Saver saver;
+};
+
 class Trainer {
  public:
   Trainer(const Recipe& recipe, const TrainLoader& loader, std::optional<EvalLoader> validation, TrainStep& step,
-          const RunFolder& folder, const Progress& progress, const Pace& pace)
+          const RunFolder* folder, const Progress& progress, const Pace& pace, dist::Ranks& ranks)
       : recipe_(recipe),
         settings_(recipe.settings),
         loader_(loader),
         validation_(std::move(validation)),
         step_(step),
         progress_(progress),
-        journal_(folder.path(), progress.step, settings_.tensorboard.value_or(false)),
-        saver_(folder, journal_, recipe, step),
+        ranks_(ranks),
+        snapshot_(step, ranks),
+        record_(folder == nullptr ? nullptr
+                                  : std::make_unique<Record>(*folder, recipe, progress.step, step, snapshot_)),
         monitor_(progress.step, recipe.schedule.steps, pace) {}
 
   TrainResult run(const TrainHooks& hooks) {
@@ -65,7 +78,7 @@ class Trainer {
       return run_steps(hooks);
     } catch (const InputError&) {
       // A bad token deep in a large corpus is met only when its turn comes, and should not cost the steps before it.
-      if (unsaved_) save(false, true, true);
+      if (unsaved_ && ranks_.count() == 1) save(false, true, true);
       throw;
     }
   }
@@ -76,24 +89,24 @@ class Trainer {
       const int64_t number = progress_.step + 1;
       const bool last = number == recipe_.schedule.steps;
       const auto due = [&](const TrainOptions::Count& every) { return every > 0 && number % every.value_or(1) == 0; };
-      const bool overdue = settings_.save_every == 0 && since_save_.seconds() > kSecondsBetweenSaves;
-      const bool validates = validation_ && (last || overdue || due(settings_.val_every));
+      const bool validates = validation_ && (last || overdue_ || due(settings_.val_every));
       const bool samples = recipe_.step.sample_capacity > 0 && (last || due(settings_.sample_every));
-      const bool saves = last || overdue || due(settings_.save_every);
+      const bool saves = last || overdue_ || due(settings_.save_every);
       const bool pauses = validates || samples || saves;
 
+      ranks_.set_step(number);
       StepMetrics metrics = take_step(pauses);
       unsaved_ = false;
       const bool best = validates && validate(metrics);
-      journal_.add(metrics);
+      if (record_) record_->journal.add(metrics);
       monitor_.add(metrics);
       const std::optional<Ending> ending = ending_after(metrics, hooks);
       const bool sound = check_soundness(metrics, ending.has_value());
       unsaved_ = sound && !saves;
-      if (samples && sound) sample();
+      if (samples && sound && record_) sample();
       if (sound && (best || saves || ending)) save(best, saves || ending, ending.has_value());
       if (ending) return result_of(recipe_, progress_, *ending);
-      saver_.check();
+      if (record_) record_->saver.check();
       if (pauses) watch_.lap();
     }
   }
@@ -135,12 +148,14 @@ class Trainer {
     const Stopwatch watch;
     ProgressBar bar("validate", 1);
     bool whole = true;
-    const Score score = score_text(step_.scorer(), validation_.value(), [&](double fraction) {
+    const auto carries_on = [&](double fraction) {
       if (watch.seconds() > 1) bar.update(fraction);
       whole = os::StopSignals::request() == os::StopRequest::none || watch.seconds() < kLongestWaitToStop;
       return whole;
-    });
-    if (!whole || score.counted.tokens == 0) return false;
+    };
+    const Score own = score_text(step_.scorer(), validation_.value(), carries_on, ranks_.rank(), ranks_.count());
+    const Score score = ranks_.sum_of(own);
+    if (ranks_.sum_of(whole ? 0 : 1) > 0 || score.counted.tokens == 0) return false;
     progress_.val_loss = metrics.val_loss = score.loss();
     progress_.val_bpb = metrics.val_bpb = score.bits_per_byte();
     if (!(score.loss() < progress_.best_val_loss.value_or(INFINITY))) return false;
@@ -148,12 +163,23 @@ class Trainer {
     return true;
   }
 
-  std::optional<Ending> ending_after(const StepMetrics& metrics, const TrainHooks& hooks) const {
-    const bool wanted = !hooks.on_step || hooks.on_step(metrics);
+  // Clocks, signals and hooks differ between ranks, so all act on what any of them has seen.
+  std::optional<Ending> ending_after(const StepMetrics& metrics, const TrainHooks& hooks) {
+    struct Seen {
+      bool wanted;
+      os::StopRequest signal;
+      bool overdue;
+    };
+    Seen seen{!hooks.on_step || hooks.on_step(metrics), os::StopSignals::request(),
+              settings_.save_every == 0 && since_save_.seconds() > kSecondsBetweenSaves};
+    for (const Seen& other : ranks_.all_values_of(seen)) {
+      seen = {seen.wanted && other.wanted, std::max(seen.signal, other.signal), seen.overdue || other.overdue};
+    }
+    overdue_ = seen.overdue;
     if (metrics.step == recipe_.schedule.steps) return Ending::finished;
-    if (os::StopSignals::request() == os::StopRequest::interrupt) return Ending::interrupted;
-    if (os::StopSignals::request() == os::StopRequest::terminate) return Ending::terminated;
-    if (!wanted || metrics.step == settings_.stop_after) return Ending::stopped;
+    if (seen.signal == os::StopRequest::interrupt) return Ending::interrupted;
+    if (seen.signal == os::StopRequest::terminate) return Ending::terminated;
+    if (!seen.wanted || metrics.step == settings_.stop_after) return Ending::stopped;
     return {};
   }
 
@@ -176,7 +202,7 @@ class Trainer {
     const Sampling sampling{.max_tokens = tokenizer.is_bytes() ? 200 : 60, .seed = recipe_.step.seed};
     try {
       const std::string text = tokenizer.decode(generate(step_.decoder(), tokenizer, {}, sampling));
-      journal_.add_sample(progress_.step, text);
+      record_->journal.add_sample(progress_.step, text);
       Monitor::show_sample(progress_.step, text);
     } catch (const Error& error) {  // a sample is never worth the save that follows it
       warn("there is no sample at step {}: {}", progress_.step, error.what());
@@ -184,8 +210,10 @@ class Trainer {
   }
 
   void save(bool best, bool checkpoint, bool last) {
-    saver_.save({progress_, best, checkpoint, last});
-    if (checkpoint) since_save_.lap();
+    record_ ? record_->saver.save({progress_, best, checkpoint, last}) : snapshot_.take(checkpoint);
+    if (!checkpoint) return;
+    since_save_.lap();
+    overdue_ = false;
   }
 
   const Recipe& recipe_;
@@ -194,26 +222,24 @@ class Trainer {
   std::optional<EvalLoader> validation_;
   TrainStep& step_;
   Progress progress_;
-  Journal journal_;
-  Saver saver_;
+  dist::Ranks& ranks_;
+  Snapshot snapshot_;
+  std::unique_ptr<Record> record_;
   Monitor monitor_;
   Stopwatch watch_;
   Stopwatch since_save_;
   int skips_in_a_row_ = 0;
+  bool overdue_ = false;  // a save
   bool unsaved_ = false;  // the last step is whole, sound and in the journal, but in no checkpoint
 };
 
-}  // namespace
-
-TrainResult train(const TrainOptions& options, const TrainHooks& hooks) {
-  check_settings(options);
-  if (!options.out) refuse("--out is missing; give a folder for the run, such as --out runs/first");
-  RunFolder folder(*options.out);
-  Launch launch = prepare_launch(options);
+TrainResult train_on(dist::Ranks& ranks, const fs::path& out, const TrainOptions& options, const TrainHooks& hooks) {
+  const std::unique_ptr<RunFolder> folder = ranks.leads() ? std::make_unique<RunFolder>(out) : nullptr;
+  Launch launch = prepare_launch(options, ranks);
   const Recipe& recipe = launch.recipe;
   if (!launch.program || !recipe.loader) {
     const bool finished = launch.progress.step >= recipe.schedule.steps;
-    notice("the run in {} has already {} step {}; {}", folder.path().string(), finished ? "finished, at" : "done",
+    notice("the run in {} has already {} step {}; {}", out.string(), finished ? "finished, at" : "done",
            launch.progress.step, finished ? "a larger --steps extends it" : "leave out --stop-after to go on");
     return result_of(recipe, launch.progress, Ending::stopped);
   }
@@ -229,9 +255,26 @@ TrainResult train(const TrainOptions& options, const TrainHooks& hooks) {
 
   std::optional<os::StopSignals> signals;
   if (hooks.catch_signals) signals.emplace();
-  folder.open(launch.progress.step);
-  write_file(folder.path() / kRunConfigName, config);
-  return Trainer(recipe, *recipe.loader, std::move(validation), step, folder, launch.progress, pace).run(hooks);
+  ranks.barrier();  // every rank has read the folder, and can run
+  if (folder) {
+    folder->open(launch.progress.step);
+    write_file(out / kRunConfigName, config);
+  }
+  Trainer trainer(recipe, *recipe.loader, std::move(validation), step, folder.get(), launch.progress, pace, ranks);
+  TrainResult result = trainer.run(hooks);
+  ranks.barrier();  // a second signal must not end a rank while rank 0 saves
+  return result;
+}
+
+}  // namespace
+
+TrainResult train(const TrainOptions& options, const TrainHooks& hooks) {
+  check_settings(options);
+  if (!options.out) refuse("--out is missing; give a folder for the run, such as --out runs/first");
+  const fs::path out = *options.out;
+  TrainResult result;
+  run_on_ranks(options, [&](dist::Ranks& ranks) { result = train_on(ranks, out, options, hooks); });
+  return result;
 }
 
 }  // namespace lmsmith

@@ -87,11 +87,16 @@ void Loader::enter_shard(int64_t place) {
   permute(state_.block_order, state_.generator);
 }
 
-void Loader::next(std::span<Token> inputs, std::span<Token> targets) {
+void Loader::skip() {
   if (state_.blocks_taken == blocks_->count(shard())) {
     state_.shard + 1 == blocks_->shards() ? start_epoch() : enter_shard(state_.shard + 1);
   }
-  const int64_t index = state_.blocks_taken++;
+  ++state_.blocks_taken;
+}
+
+void Loader::next(std::span<Token> inputs, std::span<Token> targets) {
+  skip();
+  const int64_t index = state_.blocks_taken - 1;
   if (index + kBlocksAhead < blocks_->count(shard())) blocks_->prefetch(shard(), block(index + kBlocksAhead), rank_);
   blocks_->read(shard(), block(index), rank_, tokens_);
   std::copy(tokens_.begin(), tokens_.end() - 1, inputs.begin());

@@ -39,6 +39,7 @@ class Loader {
   void start_epoch();
   // `stripe()` tokens each.
   void next(std::span<Token> inputs, std::span<Token> targets);
+  void skip();  // a batch that another process reads
 
   const LlmcLoaderState& state() const { return state_; }
   // A state that belongs to other shards or another block size is an InputError that names `source`.

@@ -55,6 +55,7 @@ struct Options {
 
   // llm.c has no flags for these.
   DeviceOptions device;
+  double timeout = dist::kUsualTimeout;
   std::string hellaswag_file = "dev/data/hellaswag/hellaswag_val.bin";
 };
 

@@ -36,7 +36,6 @@ Checkpoint start_of(const Options& options) {
   if (options.resume == 1 && options.out.empty()) refuse("-y 1 resumes from the output folder; give it with -o");
   if (options.save_every > 0 && options.out.empty()) warn("-n {} saves nothing without -o", options.save_every);
   if (fs::exists(options.out) && !fs::is_directory(options.out)) refuse("-o {} is a file; give a folder", options.out);
-  if (options.processes > 1) refuse("-pn {}: this build runs llmc as one process; drop -pn and -pr", options.processes);
 
   std::optional<Checkpoint> saved = options.resume == 1 ? newest_checkpoint(options.out) : std::nullopt;
   Checkpoint start = saved ? std::move(*saved) : new_run(options);
@@ -100,23 +99,53 @@ std::vector<ChoiceItem> hellaswag_of(const Options& options, const Model& model)
 }
 
 // llm.c's precision is fixed by its build, which the weights' file reveals. Without one, only -f 0 says anything.
-Device device_of(const Options& options, const Checkpoint& start) {
+Device device_of(const Options& options, const Checkpoint& start, dist::Ranks& processes) {
   DeviceOptions wanted = options.device;
   const bool from_file = is_llmc_file(options) || start.state.step > 0;
   const bool chosen = wanted.precision.empty();
   if (chosen && (from_file || options.tf32 == 0)) wanted.precision = start.dtype == DType::bf16 ? "bf16" : "fp32";
-  Device device = open_device(wanted);
+  Device device = open_device(wanted, processes);
   const bool has_tf32 = device.is_gpu() && std::ranges::count(device.backend->info().precisions, Precision::tf32) > 0;
   if (chosen && options.tf32 == 1 && device.precision == Precision::fp32 && has_tf32)
     device.precision = Precision::tf32;
   return device;
 }
 
+// What all processes must agree on.
+std::vector<std::string> facts_of(const Options& o, const Plan& plan) {
+  const auto flag = [](const char* name, const auto& value) { return fmt::format("{} {}", name, value); };
+  const auto shards = [](const char* name, const Blocks& b) {
+    return fmt::format("{} of {} tokens", name, b.tokens());
+  };
+  return {flag("-e", fs::path(o.model).filename().string()),
+          shards("-i", plan.train),
+          shards("-j", plan.validation),
+          flag("-b", o.rows),
+          flag("-t", o.length),
+          flag("-d", plan.step_tokens),
+          flag("-x", plan.schedule.steps),
+          flag("-k", o.schedule),
+          flag("-l", o.rate),
+          flag("-u", o.warmup),
+          flag("-q", o.final_fraction),
+          flag("-c", o.weight_decay),
+          flag("-sl", o.skip_loss_z),
+          flag("-sg", o.skip_norm_z),
+          flag("-v", o.val_every),
+          flag("-m", o.val_batches),
+          flag("-h", o.hellaswag),
+          flag("-a", o.overfit),
+          flag("-n", o.save_every),
+          flag("-z", o.zero),
+          flag("--precision", name_of(plan.device.precision)),
+          o.out.empty() ? "no -o" : fmt::format("{} steps saved in -o", plan.start.state.step)};
+}
+
 }  // namespace
 
-Plan::Plan(const Options& options)
+Plan::Plan(const Options& options, dist::Ranks& processes)
     : start(start_of(options)),
-      ranks(std::max<int64_t>(std::ssize(start.state.loaders), 1)),
+      ranks(start.state.loaders.empty() ? processes.count() : std::ssize(start.state.loaders)),
       step_tokens(step_tokens_of(options, ranks)),
       train(options.overfit == 1 ? options.val_pattern : options.train_pattern, options.overfit == 1 ? "-j" : "-i",
             options.rows * options.length, ranks, start.model.config.vocab),
@@ -126,7 +155,7 @@ Plan::Plan(const Options& options)
       hellaswag(hellaswag_of(options, start.model)),
       tokenizer(options.sample_every > 0 ? tokenizer_for_samples(start.model.tokenizer, start.model.config.vocab)
                                          : start.model.tokenizer),
-      device(device_of(options, start)) {
+      device(device_of(options, start, processes)) {
   if (start.state.step > schedule.steps) {
     refuse("{} is already at step {}, past this run's {}; raise -x", options.out, start.state.step, schedule.steps);
   }
@@ -134,6 +163,7 @@ Plan::Plan(const Options& options)
     refuse("{} was trained on shards of {} tokens, and these have {}; resume with the same shards", options.out,
            start.extra->data_tokens, train.tokens());
   }
+  processes.compare(facts_of(options, *this));
 }
 
 }  // namespace lmsmith::llmc

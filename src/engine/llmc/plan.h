@@ -12,10 +12,10 @@ namespace lmsmith::llmc {
 
 // Bad settings and bad files are InputErrors from the constructor.
 struct Plan {
-  explicit Plan(const Options& options);
+  Plan(const Options& options, dist::Ranks& processes);
 
   Checkpoint start;  // a new run's has step 0 and no state
-  // Whose data this process reads. A checkpoint of several ranks keeps their number, and with it their order of data.
+  // Whose data the processes read. A checkpoint of several ranks keeps their number, and with it their order of data.
   int64_t ranks;
   int64_t step_tokens;
   Blocks train, validation;

@@ -5,8 +5,10 @@
 #include "core/stopwatch.h"
 #include "core/units.h"
 #include "engine/fit.h"
+#include "engine/job.h"
 #include "engine/llmc/plan.h"
 #include "engine/llmc/sampler.h"
+#include "engine/snapshot.h"
 
 namespace lmsmith::llmc {
 namespace {
@@ -14,7 +16,35 @@ namespace {
 constexpr int64_t kMostBadStepsInARow = 20;  // fp16 may need 16 to find its loss scale
 constexpr double kRateMemory = 0.95;
 
-StepProgram program_of(const Options& options, const Plan& plan) {
+dist::JobOptions job_of(const Options& options) {
+  constexpr int kPort = 12345;  // llm.c's
+  dist::JobOptions job{
+      .place = dist::find_place(), .folder = options.out.empty() ? "." : options.out, .timeout = options.timeout};
+  if (options.timeout < 1) refuse("--timeout is {}; use 1 or more", options.timeout);
+  if (options.start_method == "mpi") {
+    if (options.processes > job.place.count)
+      refuse("-pn {} needs -pi tcp or -pi fs; with -pi mpi, start it by mpirun", options.processes);
+    return job;
+  }
+  if (options.rank >= options.processes)
+    refuse("-pr {} is not below -pn {}; ranks count from 0", options.rank, options.processes);
+  job.place = {.rank = static_cast<int>(options.rank),
+               .count = static_cast<int>(options.processes),
+               .local_rank = static_cast<int>(options.rank % options.gpus_per_node),
+               .several_machines = job.place.several_machines || options.processes > options.gpus_per_node,
+               .job = job.place.job};
+  if (options.start_method == "fs") {
+    if (options.shared_folder.empty() && options.processes > 1) refuse("-pi fs needs -pf, a folder that all ranks see");
+    job.folder = options.shared_folder;
+    return job;
+  }
+  const os::Address usual{options.server.empty() ? os::kLoopback : options.server, kPort};
+  job.rendezvous = os::Address::parse(options.server).value_or(usual).text();
+  return job;
+}
+
+StepProgram program_of(const Options& options, const Plan& plan, dist::Ranks& processes) {
+  if (options.zero > 2) notice("-z {} is not offered, so nothing is sharded; -z 2 shards the most", options.zero);
   const ModelConfig& model = plan.start.model.config;
   const StepConfig config{
       .model = model,
@@ -22,11 +52,18 @@ StepProgram program_of(const Options& options, const Plan& plan) {
       .precision = plan.device.precision,
       .seq = options.length,
       .batch = plan.step_tokens / options.length,
-      .sample_capacity = options.sample_every > 0 ? std::min(options.sample_length, model.context) : 0};
+      .sample_capacity = options.sample_every > 0 ? std::min(options.sample_length, model.context) : 0,
+      .sharing = Sharing::of(processes.rank(), processes.count(), options.zero > 2 ? 0 : options.zero)};
+  if (config.batch_a_rank() < options.rows) {
+    refuse("-d {} is less than a micro-batch for each of {} processes; start fewer", plan.step_tokens,
+           processes.count());
+  }
   const FitRequest request{.micro_batch = options.rows,
                            .head_chunk = plan.start.extra ? plan.start.extra->head_chunk : 0};
   try {
-    return fit_step(config, request, *plan.device.backend);
+    const Backend& backend = *plan.device.backend;
+    const Budget budget = Budget::of(backend, 0, processes.local_count());
+    return agree_on_plan(processes, fit_step(config, request, budget, backend.target()), backend.target());
   } catch (const InputError& error) {
     refuse("{} (under llmc the micro-batch is -b)", error.what());
   }
@@ -63,16 +100,18 @@ class Speed {
 
 class Run {
  public:
-  Run(const Options& options, const Print& print)
+  Run(const Options& options, const Print& print, dist::Ranks& processes)
       : options_(options),
         print_(print),
-        plan_(options),
+        processes_(processes),
+        plan_(options, processes),
         loaders_(loaders_of(options, plan_)),
-        device_step_(backend(), program_of(options, plan_)),
+        device_step_(backend(), program_of(options, plan_, processes)),
         extra_(plan_.start.extra.value_or(Extra{.counters = device_step_.counters()})),
         step_(plan_.start.state.step) {
     load();
-    if (!options.out.empty()) folder_.emplace(options, step_);
+    processes.barrier();  // all have read the folder
+    if (!options.out.empty() && processes.leads()) folder_.emplace(options, step_);
   }
 
   os::StopRequest loop() {
@@ -81,13 +120,16 @@ class Run {
     for (const int64_t first = step_;; ++step_) {
       const bool last = step_ == plan_.schedule.steps;
       const auto due = [&](int64_t interval) { return interval > 0 && (last || (step_ > 0 && step_ % interval == 0)); };
-      if (const os::StopRequest stop = os::StopSignals::request(); stop != os::StopRequest::none && !last) {
+      processes_.set_step(std::min(step_ + 1, plan_.schedule.steps));
+      const os::StopRequest stop = std::ranges::max(processes_.all_values_of(os::StopSignals::request()));
+      if (stop != os::StopRequest::none && !last) {
         if (step_ > first) save();
+        processes_.barrier();
         return stop;
       }
       if (step_ == 0 || due(options_.val_every)) validate();
       if (!plan_.hellaswag.empty() && due(options_.val_every)) score_hellaswag();
-      if (due(options_.sample_every) && !diverged_) sample();
+      if (due(options_.sample_every) && !diverged_ && processes_.leads()) sample();
       if (due(options_.save_every) && (step_ > first || first == 0)) save();
       if (last) break;
       train();
@@ -103,7 +145,7 @@ class Run {
 
   template <class... Args>
   void say(fmt::format_string<Args...> line, Args&&... args) {
-    print_(fmt::format(line, std::forward<Args>(args)...) + "\n");
+    if (processes_.leads()) print_(fmt::format(line, std::forward<Args>(args)...) + "\n");
   }
 
   void log(const std::string& line) {
@@ -144,20 +186,26 @@ class Run {
   }
 
   void save() {
-    if (!folder_ || diverged_) return;
+    if (options_.out.empty() || diverged_) return;
+    ReadTensor read = [this](const Tensor& tensor, void* bytes) { device_step_.executable().download(tensor, bytes); };
+    Snapshot snapshot(device_step_, processes_);
+    if (!device_step_.layout().shared_out.empty()) {
+      snapshot.take(true);
+      read = snapshot.reader();
+    }
+    if (!folder_) return;
     say("Writing checkpoint at step {}", step_);
-    const auto moments = [this](std::string_view which) {
-      return [this, which](const Parameter& p, float* values) {
-        device_step_.executable().read(moment(p, which), values);
-      };
+    const auto moments = [&](std::string_view which) {
+      return [&, which](const Parameter& p, float* values) { read(moment(p, which), values); };
     };
+    const WeightSource weights = weights_from(device_step_.parameters(), read);
     LlmcState state{step_, moments("first_moment"), moments("second_moment")};
-    if (options_.master_weights == 1 || file_type() != DType::f32) state.master = device_step_.weights();
+    if (options_.master_weights == 1 || file_type() != DType::f32) state.master = weights;
     for (const Loader& loader : loaders_) state.loaders.push_back(loader.state());
     extra_.data_tokens = plan_.train.tokens();
     extra_.head_chunk = device_step_.layout().strategy.head_chunk;
     extra_.counters = device_step_.counters();
-    folder_->save({{config(), plan_.tokenizer, device_step_.weights()}, file_type(), state, extra_});
+    folder_->save({{config(), plan_.tokenizer, weights}, file_type(), state, extra_});
   }
 
   void print_settings() {
@@ -183,21 +231,27 @@ class Run {
   void validate() {
     Scorer& scorer = device_step_.scorer();
     double nats = 0;
-    for (int64_t rank = 0; rank < plan_.ranks; ++rank) {
+    for (int64_t rank = processes_.rank(); rank < plan_.ranks; rank += processes_.count()) {
       Loader loader(plan_.validation, rank, false);
       for (int64_t batch = 0; batch < plan_.validation_batches; ++batch) {
         loader.next(scorer.inputs(), scorer.targets());
         for (const float loss : scorer.run()) nats += loss;
       }
     }
-    const double loss = nats / static_cast<double>(plan_.ranks * plan_.validation_batches * plan_.validation.stripe());
+    const double loss = processes_.sum_of(nats) /
+                        static_cast<double>(plan_.ranks * plan_.validation_batches * plan_.validation.stripe());
     say("val loss {:f}", loss);
     log(fmt::format("tel:{:.4f}", loss));
     if (!std::isfinite(loss)) fail("the validation loss is not finite after step {}; lower -l or raise -u", step_);
   }
 
   void score_hellaswag() {
-    const ChoiceScore score = score_choices(device_step_.scorer(), plan_.hellaswag);
+    const auto start_of = [&](int rank) {
+      return plan_.hellaswag.begin() + std::ssize(plan_.hellaswag) * rank / processes_.count();
+    };
+    const ChoiceScore own =
+        score_choices(device_step_.scorer(), {start_of(processes_.rank()), start_of(processes_.rank() + 1)});
+    const ChoiceScore score{processes_.sum_of(own.items), processes_.sum_of(own.correct)};
     say("HellaSwag: {}/{} = {:f}", score.correct, score.items, score.accuracy());
     log(fmt::format("eval:{:.4f}", score.accuracy()));
   }
@@ -219,8 +273,14 @@ class Run {
   void train() {
     if (options_.overfit == 1) std::ranges::for_each(loaders_, &Loader::start_epoch);
     loss_z_ = norm_z_ = NAN;
+    // The loaders give the step's micro-batches in turn, and every process moves all of them on.
+    int64_t turn = 0;
+    const auto skip_to = [&](int64_t sequence) {
+      while (turn < sequence / options_.rows) loaders_[turn++ % plan_.ranks].skip();
+    };
     const auto fill = [&](int64_t first, std::span<Token> inputs, std::span<Token> targets) {
-      loaders_[first / options_.rows % plan_.ranks].next(inputs, targets);
+      skip_to(first);
+      loaders_[turn++ % plan_.ranks].next(inputs, targets);
     };
     const double rate = plan_.schedule.rate(step_);
     const Stopwatch watch;
@@ -229,6 +289,7 @@ class Run {
                                                   .counted_tokens = plan_.step_tokens,
                                                   .fill = fill,
                                                   .veto = [&](const StepOutcome& seen) { return is_outlier(seen); }});
+    skip_to(device_step_.layout().config.batch);
     backend().synchronize();
     const double seconds = watch.seconds();
 
@@ -247,7 +308,7 @@ class Run {
     const auto tokens = static_cast<double>(plan_.step_tokens);
     const double flops =
         6 * tokens * static_cast<double>(padded_parameters_ + config().layers * config().width * options_.length);
-    const double peak = backend().peak_flops(plan_.device.precision);
+    const double peak = processes_.count() * backend().peak_flops(plan_.device.precision);
     say("step {:4}/{} | loss {:7.6f} ({:+.2f}z)| norm {:6.4f} ({:+.2f}z)| lr {:.2e} | {:.2f} ms | {:.1f}% bf16 MFU | "
         "{:.0f} tok/s",
         step_ + 1, plan_.schedule.steps, outcome.loss, loss_z_, outcome.grad_norm, norm_z_, rate, 1000 * seconds,
@@ -262,6 +323,7 @@ class Run {
 
   const Options& options_;
   const Print& print_;
+  dist::Ranks& processes_;
   Plan plan_;
   std::vector<Loader> loaders_;  // one a rank
   TrainStep device_step_;
@@ -277,6 +339,10 @@ class Run {
 
 }  // namespace
 
-os::StopRequest run(const Options& options, const Print& print) { return Run(options, print).loop(); }
+os::StopRequest run(const Options& options, const Print& print) {
+  os::StopRequest stop = os::StopRequest::none;
+  dist::Ranks::run(job_of(options), [&](dist::Ranks& processes) { stop = Run(options, print, processes).loop(); });
+  return stop;
+}
 
 }  // namespace lmsmith::llmc

@@ -11,7 +11,8 @@ namespace lmsmith::llmc {
 
 using Print = std::function<void(std::string_view text)>;
 
-// `print` gets what llm.c prints on standard output. Returns the signal that stopped the run early, if one did.
+// `print` gets what llm.c prints on standard output, on rank 0. Returns the signal that stopped the run early, if one
+// did.
 os::StopRequest run(const Options& options, const Print& print);
 
 }  // namespace lmsmith::llmc

@@ -23,13 +23,16 @@ struct Outcome {
   int64_t peak_bytes = 0;
 };
 
-// `arguments` are split at spaces, except within double quotes.
+// `arguments` are split at spaces, except within double quotes. So is `launcher`, a command that starts the program.
 class Process {
  public:
-  Process(const TempFolder& folder, const std::string& arguments, rlim_t largest_file = RLIM_INFINITY) {
+  Process(const TempFolder& folder, const std::string& arguments, rlim_t largest_file = RLIM_INFINITY,
+          const std::string& launcher = "") {
     // Found from the test program, so that a build still works when it has been moved.
-    std::vector<std::string> words{fs::read_symlink("/proc/self/exe").parent_path().parent_path() / "lmsmith"};
-    std::istringstream line(arguments);
+    const fs::path program = fs::read_symlink("/proc/self/exe").parent_path().parent_path() / "lmsmith";
+    std::stringstream line;
+    line << launcher << ' ' << program << ' ' << arguments;
+    std::vector<std::string> words;
     for (std::string word; line >> std::quoted(word);) words.push_back(word);
     std::vector<std::string> variables{"LMSMITH_CACHE=" + (folder / ".cache").string(),
                                        "PATH=", "HF_HOME=" + (folder / ".hub").string(), "HF_HUB_OFFLINE=1"};

@@ -81,6 +81,8 @@ int main(int argc, char** argv) {
     return 0;
   } catch (const InputError& error) {
     return failure(error.what(), 2);
+  } catch (const os::Stopped& stop) {
+    return failure(stop.what(), stop.request == os::StopRequest::interrupt ? 130 : 1);
   } catch (const std::bad_alloc&) {
     return failure("out of memory; close other programs, or ask for less with --memory-limit or a smaller model", 1);
   } catch (const std::exception& error) {

@@ -5,6 +5,7 @@
 
 #include "cli/command.h"
 #include "cli/shared_flags.h"
+#include "core/os_run.h"
 #include "core/stopwatch.h"
 #include "core/units.h"
 
@@ -13,13 +14,13 @@ namespace {
 
 int run(Flags& flags) {
   DataOptions options;
-  std::string tokenizer;
+  std::string name;
   fs::path out;
   int64_t shard_tokens = kShardTokens;
   bool json = false;
   flags.add("DATA", options.data, "text, JSON Lines or shards: files, folders, globs, or - for standard input")
       .required();
-  add_tokenizer_flag(flags, tokenizer);
+  add_tokenizer_flag(flags, name);
   flags.add("--out DIR", out, "the folder for the shards and their tokenizer").required();
   flags.add("--val-fraction X", options.val_fraction, "hold out this last share, up to 10M tokens (default: 0.05)");
   flags.add("--shard-tokens N", shard_tokens, "tokens in each shard (default: 100M)");
@@ -29,7 +30,9 @@ int run(Flags& flags) {
   flags.parse();
 
   const Stopwatch stopwatch;
-  const Prepared done = prepare(options, Tokenizer::load(tokenizer), out, shard_tokens);
+  const Tokenizer tokenizer = Tokenizer::load(name);
+  const os::StopSignals signals;
+  const Prepared done = prepare(options, tokenizer, out, shard_tokens);
   if (json) {
     print_result(fmt::format(R"({{"documents":{},"tokens":{},"val_tokens":{},"bytes":{}}})"
                              "\n",

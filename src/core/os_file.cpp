@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <glob.h>
+#include <poll.h>
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -14,6 +15,7 @@
 #include <utility>
 
 #include "core/fail.h"
+#include "core/os_run.h"
 #include "core/random_access_file.h"
 
 namespace lmsmith {
@@ -131,6 +133,10 @@ void RandomAccessFile::read_at(int64_t offset, void* data, int64_t size) const {
 
 int64_t RandomAccessFile::read_next(void* data, int64_t size) {
   for (;;) {
+    pollfd waiting{.fd = descriptor_, .events = POLLIN};
+    const bool ready = poll(&waiting, 1, 100) > 0;
+    if (os::StopSignals::request() != os::StopRequest::none) throw os::Stopped(os::StopSignals::request());
+    if (!ready) continue;
     const ssize_t got = ::read(descriptor_, data, size);
     if (got >= 0) return got;
     if (errno != EINTR) refuse("cannot read {}: {}; give a readable file", path_.string(), reason(errno));

@@ -6,6 +6,8 @@
 #include <filesystem>
 #include <string_view>
 
+#include "core/error.h"
+
 namespace lmsmith::os {
 
 // Whether this process may create files in a folder that exists.
@@ -48,6 +50,12 @@ class LogFile {
 };
 
 enum class StopRequest : uint8_t { none, interrupt, terminate };
+
+// Unwinds work that has nothing to save, so that it leaves no half-written file.
+struct Stopped : Error {
+  explicit Stopped(StopRequest by) : Error("stopped by a signal before the work was done; run it again"), request(by) {}
+  StopRequest request;
+};
 
 // While one exists, Ctrl-C, SIGTERM and SIGUSR1 are only noted. A second Ctrl-C ends the process.
 class StopSignals {

@@ -25,7 +25,8 @@ class RandomAccessFile {
   std::string stamp() const;  // changes whenever the file does
 
   void read_at(int64_t offset, void* data, int64_t size) const;
-  int64_t read_next(void* data, int64_t size);  // 0 at the end
+  // 0 at the end. While os::StopSignals are noted, a request to stop is thrown from here, even on an idle pipe.
+  int64_t read_next(void* data, int64_t size);
   void prefetch(int64_t offset, int64_t size) const;
 
   void write_at(int64_t offset, const void* data, int64_t size);

@@ -98,8 +98,9 @@ fs::path lock_entry(const std::string& entry, std::optional<RandomAccessFile>& l
   for (const fs::path& folder : folders) {
     try {
       make_folder(folder);
+      if (folder == folders.back()) fs::permissions(folder, fs::perms::owner_all);  // which fails if it is another's
       lock.emplace(folder / (entry + ".lock"), RandomAccessFile::Mode::update);
-    } catch (const Error&) {
+    } catch (const std::runtime_error&) {
       continue;
     }
     if (!lock->lock(false)) notice("waiting for another process that is tokenising the same data");

@@ -11,6 +11,7 @@
 #include "core/text.h"
 #include "data/shard.h"
 #include "data/shard_format.h"
+#include "tokenizer/llmc_bin.h"
 
 namespace lmsmith {
 namespace {
@@ -27,6 +28,13 @@ bool is_tokenizer_file(const fs::path& path) {
 
 bool is_shard(const fs::path& path) {
   return fs::is_regular_file(path) && ShardHeader::has_magic(decompressed(open_file(path))->peek(4));
+}
+
+// Whole or damaged: any .bin that is not one of llm.c's other files.
+bool may_be_shard(const fs::path& path) {
+  if (path.extension() != ".bin" || !fs::is_regular_file(path)) return is_shard(path);
+  const int32_t magic = BinHeader::peek(open_file(path)->peek(4)).magic;
+  return magic != BinHeader::kTokenizer && magic != BinHeader::kModel && magic != BinHeader::kMultipleChoice;
 }
 
 // Whoever asks first looks at the start of a pipe, and whoever reads it later still gets those bytes.
@@ -99,14 +107,14 @@ class Lister {
       if (!entry.path().filename().string().starts_with('.')) entries.push_back(entry.path());
     }
     std::ranges::sort(entries);
-    // Beside shards lie their tokenizer and often the text that they were made from. A .bin may be a damaged shard.
+    // Beside shards lie their tokenizer and often the text that they were made from.
     const bool has_shards = std::ranges::any_of(entries, is_shard);
     std::vector<std::string> skipped;
     for (const fs::path& entry : entries) {
       if (has_shards && is_tokenizer_file(entry)) continue;
       if (fs::is_directory(entry)) {
         add_folder(entry);
-      } else if (has_shards && entry.extension() != ".bin" && !is_shard(entry)) {
+      } else if (has_shards && !may_be_shard(entry)) {
         skipped.push_back(entry.filename());
       } else if (!fs::is_other(entry)) {
         add_file(entry);

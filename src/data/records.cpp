@@ -51,9 +51,11 @@ void for_each_object(const Block& block, const std::function<void(Json&, const s
     rest.remove_prefix(std::min(line.size() + 1, rest.size()));
     if (trimmed(line).empty()) continue;
     const std::string where = fmt::format("{} line {}", block.source, number);
+    if (line.starts_with('[')) refuse("{} opens a list; write one object a line, as `jq -c '.[]'` does", where);
     // The parser would take a NUL for the end, and pass over whatever follows it.
     if (line.find('\0') != std::string_view::npos)
       refuse("{}: not valid JSON (it has a NUL byte); mend or remove it", where);
+    if (contains(line, "}\r{")) refuse("{} has records parted by CR alone; convert it with `tr '\\r' '\\n'`", where);
     Json object = parse_json(line, where);
     if (!object.is_object()) refuse("{} is {}, not a JSON object; write one object a line", where, kind_of(object));
     visit(object, where);

@@ -1,6 +1,8 @@
 // Folders, parts, the cache and `prepare`.
+#include <csignal>
 #include <map>
 
+#include "core/os_run.h"
 #include "data/prepare.h"
 #include "data/train_tokenizer.h"
 #include "fixture.h"
@@ -38,7 +40,8 @@ TEST_F(CorpusTest, NeverTrainsOnValidationShards) {
   folder_.write("d/web_train_1.bin", shard_of({1, 2}));
   const fs::path validation = folder_.write("d/web_val_0.bin", shard_of({8, 9}));
   folder_.write("d/web.txt", "what the shards were made from");
-  for (const char* spec : {"d", "d/*.bin"}) {
+  small_bpe().save_llmc(folder_ / "d/gpt2_tokenizer.bin");
+  for (const char* spec : {"d", "d/web_*.bin"}) {
     const DataOptions options{{folder_ / spec}};
     EXPECT_EQ(implied_tokenizer(options).value_or(small_bpe()).name(), "gpt2");
     const Corpus corpus = open_corpus(options, Tokenizer::gpt2_ids());
@@ -128,6 +131,11 @@ TEST_F(CorpusTest, LosesNothingWhenPrepareFails) {
   EXPECT_THAT([&] { prepare({{out}}, small_bpe(), out); }, Refuses("inside --out"));
   const DataOptions examples{{folder_.write("a.jsonl", R"({"prompt": "a", "completion": "b"})")}};
   EXPECT_THAT([&] { prepare(examples, small_bpe(), out); }, Refuses("fine-tuning", "lmsmith train"));
+  {
+    const os::StopSignals signals;
+    ASSERT_EQ(std::raise(SIGTERM), 0);
+    EXPECT_THROW(prepare(good, small_bpe(), out), os::Stopped);
+  }
   EXPECT_EQ(contents_of(out), before);
 
   folder_.write("theirs/train_000000.bin", shard_of({1}));

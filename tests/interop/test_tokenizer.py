@@ -17,9 +17,11 @@ LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+WORDS = "the The THE naïve straße Привет ελληνικά 日本語 한국어 العربية हिन्दी ไทย e\u0301 🙂 👩‍👩‍👧 🇩🇪"
+MARKS = "'s 'S 'ſ 't 're 'VE 'm 'll 'Ll 'd ' ’s 1 23 4567 ٣٤ ½ Ⅷ . , ?! ( -- _ <|endoftext|> <|im_end|> <tool>"
 PARTS = [
-    *"the The THE naïve straße Привет ελληνικά 日本語 한국어 العربية हिन्दी ไทย e\u0301 🙂 👩‍👩‍👧 🇩🇪".split(),
-    *"'s 'S 'ſ 't 're 'VE 'm 'll 'Ll 'd ' ’s 1 23 4567 ٣٤ ½ Ⅷ . , ?! ( -- _ <|endoftext|> <|im_end|> <tool>".split(),
+    *WORDS.split(),
+    *MARKS.split(),
     *[" ", " ", " ", "  ", " " * 9, "\n", "\n\n", "\r\n", "\t", "\v", "\x85", "\xa0", "\u180e", "\u2003", "\u3000"],
     *["\0", "\x1c", "\ufeff", "\u200b"],
 ]

@@ -79,7 +79,7 @@ int run(Flags& flags) {
     if (dist::find_place().rank == 0) show_plan(prepare_dry_run(options), json);
     return 0;
   }
-  if (const std::optional<int> status = start_ranks(options)) return *status;
+  if (const std::optional<int> status = options.out ? start_ranks(options) : std::nullopt) return *status;
   const TrainResult result = train(options, {.catch_signals = true});
   if (dist::find_place().rank == 0) show_result(result, options.out.value_or(""), json);
   if (result.ending == Ending::interrupted) return kInterrupted;

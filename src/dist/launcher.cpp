@@ -114,7 +114,7 @@ std::optional<int> start_local_ranks(int count) {
   if (forked.killed < 0) return forked.status;
   if (forked.signal == SIGINT) return 128 + SIGINT;
   fail("rank {} was ended by signal {}{}", forked.killed, forked.signal,
-       forked.signal == SIGKILL ? ", which the system sends when it is out of memory" : "");
+       forked.signal == SIGKILL ? ", which may mean that the machine ran out of memory" : "");
 }
 
 std::string unique_name() {

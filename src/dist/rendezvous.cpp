@@ -19,7 +19,7 @@ constexpr double kPollSeconds = 0.02;
 constexpr double kConnectSeconds = 2;
 constexpr double kGreetingSeconds = 10;  // after which a caller that has said nothing is dropped
 
-// Where rank 0 listens, and the key that keeps out the ranks of other jobs.
+// Where rank 0 listens, and the key that, with the launcher's name for the job, keeps out the ranks of other jobs.
 struct Invitation {
   os::Address address;
   std::string key;
@@ -87,7 +87,7 @@ class Host {
     bool for_watchdog = false;
     if (!(words >> protocol >> rank >> count >> for_watchdog) || protocol != kGreeting) return;
     std::getline(words.ignore(), key);
-    if (key != invitation_.key) return line.send("the rank 0 there belongs to another job");
+    if (key != invitation_.key + place_.job) return line.send("the rank 0 there belongs to another job");
     if (count != place_.count || rank < 1 || rank >= count) {
       turned_away_ =
           fmt::format("rank {} was started as one of {} ranks, and rank 0 as one of {}", rank, count, place_.count);
@@ -168,8 +168,8 @@ class Guest {
     const std::optional<Invitation> invitation = Invitation::parse(text);
     if (!invitation) return {};
     Line line(os::Socket::connect(invitation->address, kConnectSeconds));
-    const std::string greeting =
-        fmt::format("{} {} {} {:d} {}", kGreeting, place_.rank, place_.count, for_watchdog, invitation->key);
+    const std::string greeting = fmt::format("{} {} {} {:d} {}", kGreeting, place_.rank, place_.count, for_watchdog,
+                                             invitation->key + place_.job);
     line.send(greeting);
     const auto answer = reply(line, [&] { return watch_.seconds() < timeout_ && read_() == text; });
     if (answer == kWelcome) return line;
@@ -206,8 +206,8 @@ class Posting {
 }  // namespace
 
 Connections meet_at(const os::Address& address, const Place& place, double timeout) {
-  if (place.rank == 0) return Host(address, place.job, place).receive_all(timeout);
-  return Guest([&] { return Invitation{address, place.job}.text(); }, place, timeout).call("at " + address.text());
+  if (place.rank == 0) return Host(address, "", place).receive_all(timeout);
+  return Guest([&] { return Invitation{address, ""}.text(); }, place, timeout).call("at " + address.text());
 }
 
 Connections meet_in(const fs::path& folder, const Place& place, double timeout) {

@@ -18,6 +18,15 @@ int64_t gpus_of(const TrainOptions& options) {
   return moved ? 1 : run.gpus.value_or(1);
 }
 
+// One matrix tells two models apart, and is quick to read.
+size_t fingerprint_of(const Model& model) {
+  const Parameters parameters = parameters_of(model.config);
+  const Parameter& matrix = *std::ranges::find(parameters.list(), Role::matrix, &Parameter::role);
+  std::vector<float> values(matrix.size());
+  model.weights(matrix, values.data());
+  return std::hash<std::string_view>()({reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)});
+}
+
 }  // namespace
 
 int rank_count_of(const TrainOptions& options) {
@@ -48,10 +57,10 @@ void run_on_ranks(const TrainOptions& options, const std::function<void(dist::Ra
 
 void compare_recipes(dist::Ranks& ranks, const Recipe& recipe, int64_t steps_done) {
   if (ranks.count() == 1) return;
-  // The same files may have other names on another machine, so data is known by its tokens.
+  // The same files may have other names on another machine, so data and weights are known by their contents.
   TrainOptions settings = recipe.settings;
   settings.out.reset();
-  if (settings.init) settings.init = fs::path(*settings.init).filename();
+  settings.init.reset();
   std::vector<std::string> facts;
   for (const Setting& setting : train_settings()) {
     const Section section = setting.section;
@@ -65,6 +74,9 @@ void compare_recipes(dist::Ranks& ranks, const Recipe& recipe, int64_t steps_don
                              fmt::format("--precision {}", name_of(recipe.step.precision)),
                              fmt::format("--zero {}", recipe.step.sharing.zero),
                              fmt::format("{} steps saved in --out", steps_done)});
+  facts.push_back(recipe.settings.init
+                      ? fmt::format("--init weights with the fingerprint {:x}", fingerprint_of(recipe.start))
+                      : "no --init");
   ranks.compare(facts);
 }
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "ops/passes/fp8.h"
-#include "ops/ternary_weights.h"
 
 namespace lmsmith {
 
@@ -14,13 +13,6 @@ TrainStep::TrainStep(Backend& backend, StepProgram program, const RunOptions& op
       decoder_(executable_, layout_.decoding),
       counters_{.loss_scale = first_loss_scale(layout_.config.precision)},
       ids_(layout_.batch.ids.size()) {}
-
-WeightSource TrainStep::weights() {
-  return [this](const Parameter& p, float* values) {
-    if (p.ternary && layout_.parameters.levels) return read_levels(executable_, layout_.parameters, p, values);
-    executable_.read(p.in(layout_.parameters.master), values);
-  };
-}
 
 void TrainStep::set_counters(const StepCounters& counters) {
   counters_ = counters;

@@ -48,7 +48,6 @@ class TrainStep {
   Executable& executable() { return executable_; }
 
   void load(const WeightSource& weights) { executable_.load(layout_.parameters, weights); }
-  WeightSource weights();  // the master weights, as they are when it is called; under ZeRO, see Snapshot
   const StepCounters& counters() const { return counters_; }
   void set_counters(const StepCounters& counters);
 

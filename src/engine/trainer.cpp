@@ -22,7 +22,8 @@ constexpr int kMostSkipsInARow = 10;
 
 Pace pace_of(const StepProgram& program, const Device& device) {
   const Backend& backend = *device.backend;
-  const bool tuned = backend.info().kind != DeviceKind::reference;
+  // What ranks spend on the network is not foreseen.
+  const bool tuned = backend.info().kind != DeviceKind::reference && program.layout.config.sharing.ranks == 1;
   return {.ideal_seconds = ideal_seconds(program.layout.config, backend),
           .expected_seconds = tuned ? expected_seconds(program, Rates::of(backend, device.precision)) : 0,
           .gpu = device.is_gpu()};

@@ -47,12 +47,6 @@ void load_ternary(Executable& executable, const Parameters& parameters, const Pa
   executable.write(parameter.in(parameters.working), values);
 }
 
-void read_levels(Executable& executable, const Parameters& parameters, const Parameter& parameter, float* values) {
-  std::vector<uint8_t> codes(sr4::code_bytes(parameter.size()));
-  executable.download(parameters.levels_of(parameter), codes.data());
-  sr4::unpack_levels(codes.data(), parameter.size(), sr4::level_size_for(parameter.cols), values);
-}
-
 WeightSource ternary_view_of(WeightSource latent) {
   return [latent = std::move(latent)](const Parameter& parameter, float* values) {
     latent(parameter, values);

@@ -8,9 +8,8 @@ namespace lmsmith {
 // Records what makes the parameter's working weights from its latent ones. Stacked matrices each have their own scale.
 void record_ternary_view(Recorder& recorder, const Parameter& parameter);
 
-// From and to `size()` latent weights; loading also sets the working weights, and overwrites `values`.
+// From `size()` latent weights. It also sets the working weights, and overwrites `values`.
 void load_ternary(Executable& executable, const Parameters& parameters, const Parameter& parameter, float* values);
-void read_levels(Executable& executable, const Parameters& parameters, const Parameter& parameter, float* values);
 
 // As `latent`, with the ternary view of each ternary parameter: what an export holds.
 WeightSource ternary_view_of(WeightSource latent);

@@ -176,6 +176,13 @@ TEST_F(Job, AMismatchNamesTheRankAndTheSetting) {
   }
 }
 
+TEST_F(Job, RanksMustStartFromTheSameWeights) {
+  for (const int rank : {0, 1}) train(fmt::format("machine{}/start", rank), fmt::format("--steps 1 --seed {}", rank));
+  for (const int rank : {0, 1}) start_task(rank, 2, training("run", fmt::format("--init machine{}/start", rank)));
+  for (const Outcome& outcome : finish_tasks(2))
+    EXPECT_THAT(outcome.err, AllOf(HasSubstr("rank 1"), HasSubstr("--init")));
+}
+
 TEST_F(Job, TheOthersEndWhenRankZeroIsLost) {
   for (const int signal : {SIGKILL, SIGSTOP}) {
     const std::string out = fmt::format("run-{}", signal);
@@ -214,7 +221,10 @@ TEST_F(Job, CrossesTwoNetworkNamespaces) {
 
 TEST_F(Job, ZeroOneHalvesTheOptimizersMemory) {
   const auto bench = [&](int zero) {
-    return run_json(fmt::format("bench {} --width 512 --seq 4 --batch 2 --steps 1 --gpus 2 --zero {}", kTiny, zero));
+    return run_json(
+        fmt::format("bench --model gpt2 --layers 2 --width 512 --seq 4 --batch 2 --steps 1 --device cpu --threads 1 "
+                    "--gpus 2 --zero {}",
+                    zero));
   };
   const Json whole = bench(0);
   const double saved = whole["peak_device_bytes"].get<double>() - bench(1)["peak_device_bytes"].get<double>();

@@ -20,7 +20,7 @@ for job in "$@"; do
     lint) needed+=(clang-format-14 clang-tidy-22 clang-22 shellcheck jq python3-venv) ;;
     package) needed+=(patchelf xz-utils dpkg-dev file git) ;;
     interop) optional+=(chromium) ;;
-    mpi) needed+=(libopenmpi-dev openmpi-bin) ;;
+    mpi) needed+=(libopenmpi-dev openmpi-bin iproute2) ;;
     *)
       echo "error: there is no job '$job'; choose from build, demo, lint, interop, package and mpi" >&2
       exit 2

@@ -27,7 +27,7 @@ struct LanguageModel::State {
   }
 
   Decoder& decoder(int64_t positions) {
-    const int64_t context = model.config.context;
+    const int64_t context = longest_text(model.config);
     if (!generating || generating->decoder().capacity() < std::min(positions, context)) {
       // With room to spare, so that a growing conversation seldom loads the weights again.
       generating.emplace(device, model.config, model.weights,
@@ -50,7 +50,7 @@ std::string LanguageModel::detokenize(std::span<const int32_t> ids) const { retu
 Evaluation LanguageModel::evaluate(const std::vector<std::string>& data, int64_t seq) {
   const Model& model = state_->model;
   const int64_t context = model.config.context;
-  if (seq < 0 || seq > context)
+  if (seq < 0 || seq > longest_text(model.config))
     refuse("seq is {}; use from 1 to the model's context of {}, or 0 for that", seq, context);
   const Dataset dataset =
       open_for_evaluation({.data = data, .threads = state_->threads}, model.tokenizer.with_cached_files());
@@ -70,8 +70,8 @@ std::string LanguageModel::generate(std::string_view prompt, const Sampling& sam
   sampling.check();
   const Tokenizer& tokenizer = state_->tokenizer();
   const std::vector<Token> ids = prompt.empty() ? std::vector<Token>{} : tokenizer.encode_prompt(prompt);
-  Decoder& decoder =
-      state_->decoder(std::ssize(ids) + std::clamp<int64_t>(sampling.max_tokens, 1, state_->model.config.context));
+  Decoder& decoder = state_->decoder(std::ssize(ids) +
+                                     std::clamp<int64_t>(sampling.max_tokens, 1, longest_text(state_->model.config)));
   const auto on_token = [&](Token id) { return !on_text || on_text(tokenizer.bytes_of(id)); };
   return tokenizer.decode(lmsmith::generate(decoder, tokenizer, ids, sampling, on_token));
 }

@@ -94,8 +94,8 @@ int run(Flags& flags) {
   const Device device = open_device(request.device);
   const Model model = load_model(request.model);
   const int64_t seq = request.seq.value_or(model.config.context);
-  if (seq > model.config.context) {
-    refuse("--seq {} is longer than the model's context; use at most --seq {}", seq, model.config.context);
+  if (seq > longest_text(model.config)) {
+    refuse("--seq {} is longer than the model's context; use at most --seq {}", seq, longest_text(model.config));
   }
 
   const Tokenizer tokenizer = request.tokenizer ? Tokenizer::load(*request.tokenizer) : model.tokenizer;

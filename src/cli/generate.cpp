@@ -21,6 +21,7 @@ struct Request {
   std::string model;
   std::string prompt;
   std::optional<std::string> system, tokenizer;
+  std::optional<int64_t> cache;
   bool chat = false;
   bool allow_special = false;
   Sampling sampling;
@@ -39,6 +40,7 @@ Request parse(Flags& flags) {
   flags.add("--top-k N", r.sampling.top_k, "choose among this many tokens; 0 for no limit (default: 0)");
   flags.add("--top-p X", r.sampling.top_p, "choose among the tokens that make up this probability (default: 0.95)");
   flags.add("--seed N", r.sampling.seed, "the same seed gives the same text (default: a new one each time)");
+  flags.add("--cache N", r.cache, "attend to at most about this many tokens, to bound memory (default: all)");
   flags.add("--allow-special", r.allow_special, "read text that spells a special token as that token");
   flags.add("--tokenizer TOKENIZER", r.tokenizer, "for a model whose files have none");
   add_device_flags(flags, r.device);
@@ -46,6 +48,7 @@ Request parse(Flags& flags) {
   flags.parse();
   r.sampling.check();
   if (r.system && !r.chat) refuse("--system is part of a chat; add --chat");
+  if (r.cache.value_or(1) < 1) refuse("--cache is {}; use 1 or more", r.cache.value_or(1));
   return r;
 }
 
@@ -82,7 +85,7 @@ int run(Flags& flags) {
   const Model model = load_model(request.model);
   const Tokenizer tokenizer = tokenizer_for(request, model);
   const std::vector<Token> prompt = prompt_for(request, tokenizer);
-  const int64_t context = model.config.context;
+  const int64_t context = std::min(longest_text(model.config), request.cache.value_or(INT64_MAX));
   const int64_t capacity =
       std::min(std::ssize(prompt) + std::clamp<int64_t>(request.sampling.max_tokens, 1, context), context);
   Inference inference(device, model.config, model.weights, {.capacity = capacity});

@@ -18,7 +18,7 @@ constexpr int64_t kFirstToken = 4;
 
 DecodingRoutines record_decoding(Program& program, const Parameters& parameters, const ModelConfig& model,
                                  int64_t capacity, int64_t longest_read) {
-  DecodingRoutines routines{.capacity = capacity};
+  DecodingRoutines routines{.capacity = capacity, .endless = model.recurrent()};
   int64_t length = 1;
   while (length * kReaderRatio <= std::min(capacity, longest_read)) length *= kReaderRatio;
   routines.ids = program.allocate(kFirstToken + length, 1, DType::i32, Purpose::state);
@@ -53,6 +53,7 @@ Decoder::Decoder(Executable& executable, DecodingRoutines routines)
 void Decoder::reset() {
   executable_.run(routines_.forget);
   window_.clear();
+  passed_ = 0;
   has_slid_ = false;
 }
 
@@ -62,9 +63,10 @@ std::span<const float> Decoder::read(std::span<const Token> tokens) {
     refuse("the prompt has token {}, but the model has only {} ids; use text that it was trained on", id,
            routines_.head.vocab);
   }
+  if (routines_.endless) passed_ += std::ssize(std::exchange(window_, {}));
   int64_t position = std::ssize(window_);
   window_.insert(window_.end(), tokens.begin(), tokens.end());
-  if (std::ssize(window_) > capacity()) {
+  if (!routines_.endless && std::ssize(window_) > capacity()) {
     const int64_t kept = std::clamp(std::ssize(tokens), (capacity() + 1) / 2, capacity());
     window_.erase(window_.begin(), window_.end() - kept);
     executable_.run(routines_.forget);
@@ -83,7 +85,7 @@ std::span<const float> Decoder::read(std::span<const Token> tokens) {
 void Decoder::catch_up(int64_t position) {
   for (const auto& [length, routine] : routines_.readers) {
     for (; position + length <= std::ssize(window_); position += length) {
-      std::vector<Token> ids(kFirstToken + length, static_cast<Token>(position));
+      std::vector<Token> ids(kFirstToken + length, static_cast<Token>(passed_ + position));
       std::copy_n(window_.begin() + position, length, ids.begin() + kFirstToken);
       executable_.upload(routines_.ids.slice_rows(0, std::ssize(ids)), ids.data());
       executable_.run(routine);

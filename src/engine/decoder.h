@@ -18,6 +18,7 @@ struct DecodingRoutines {
   std::vector<Reader> readers;  // the longest first; the last reads one token
   int forget = -1;              // the routine that clears the state
   int64_t capacity = 0;
+  bool endless = false;  // a recurrent model, whose caches are rings, never has to read anything again
   LossShape head;
   Tensor ids;     // the position of the first token, and then the tokens
   Tensor logits;  // [1, padded vocabulary] f32
@@ -44,6 +45,7 @@ class Decoder {
   Executable& executable_;
   DecodingRoutines routines_;
   std::vector<Token> window_;
+  int64_t passed_ = 0;  // the tokens before the window that the state still holds
   std::vector<float> logits_;
   bool has_slid_ = false;
 };

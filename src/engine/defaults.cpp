@@ -138,7 +138,7 @@ void choose_training(TrainOptions& o, const ModelConfig& model, const Situation&
   choose_length(o, model, situation, sequences_per_epoch);
   const int64_t steps = o.steps.value_or(1);
   const bool tuning = o.init.has_value();
-  const bool classic = tuning || model.family == "gpt2";
+  const bool classic = tuning || model.family == "gpt2" || model.recurrent();
   const bool muon = parse_optimizer(fill(o.opt, classic ? "adamw" : "muon")) == OptimizerKind::muon;
   const auto width = static_cast<double>(model.width);
 
@@ -148,6 +148,7 @@ void choose_training(TrainOptions& o, const ModelConfig& model, const Situation&
   fill(o.schedule, muon && !classic ? "trapezoid" : "cosine");
   fill(o.warmup, muon ? std::min<int64_t>(steps / 50, 100) : std::min<int64_t>(steps / 20, 700));
   fill(o.final_lr_frac, 0);
+  if (model.recurrent()) fill(o.beta2, 0.99);
   fill(o.weight_decay, muon || tuning ? 0 : 0.1);
   const OptimizerConfig usual;
   fill(o.beta1, usual.beta1);

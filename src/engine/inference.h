@@ -7,6 +7,9 @@
 
 namespace lmsmith {
 
+// In tokens. A recurrent model is not bound by the length that it was trained at.
+inline int64_t longest_text(const ModelConfig& model) { return model.recurrent() ? int64_t{1} << 24 : model.context; }
+
 struct InferenceShape {
   int64_t length = 0;     // of the sequences to score; 0 for no scorer
   int64_t sequences = 0;  // the most that a pass scores; fewer are taken where that is as fast or all that fits

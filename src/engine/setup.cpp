@@ -7,6 +7,8 @@
 #include "core/units.h"
 #include "engine/defaults.h"
 #include "engine/settings.h"
+#include "models/rwkv.h"
+#include "ops/sparse_attention.h"
 
 namespace lmsmith {
 namespace {
@@ -55,6 +57,29 @@ TrainOptions shape_of(const ModelConfig& model) {
           .ternary = model.ternary};
 }
 
+// Two changes of a model keep its weights: ternary layers take them as their latent ones, and RWKV-X adds blocks that
+// start by doing nothing.
+void convert(Model& start, const TrainOptions& o) {
+  ModelConfig& model = start.config;
+  model.ternary = model.ternary || o.ternary.value_or(false);
+  if (model.recurrent()) model.context = std::max(model.context, o.seq.value_or(0));
+  if (model.family != "rwkv7" || o.model != "rwkvx") return;
+  model.family = "rwkvx";
+  start.weights = [kept = start.weights, drawn = initial_weights(o.seed.value_or(0))](const Parameter& p,
+                                                                                      float* values) {
+    (p.name.find(kSparsePrefix) == std::string::npos ? kept : drawn)(p, values);
+  };
+}
+
+void check_combination(const TrainOptions& o, const ModelConfig& model, int64_t seq) {
+  if (o.opt == "sr4w" && !model.ternary)
+    refuse("--opt sr4w packs the weights of ternary layers; add --ternary, or use --opt sr4");
+  constexpr int64_t kDense = int64_t{sparse::kBudget} * sparse::kChunk;
+  if (model.family == "rwkvx" && seq <= kDense) {
+    notice("at --seq {} rwkvx's attention is dense: it is sparse only beyond {} tokens", seq, kDense);
+  }
+}
+
 void check_against(const TrainOptions& o, const Model& start) {
   const ModelConfig& model = start.config;
   const TrainOptions shape = shape_of(model);
@@ -72,8 +97,9 @@ void check_against(const TrainOptions& o, const Model& start) {
   }
 }
 
-OptimizerConfig optimizer_of(const TrainOptions& o) {
+OptimizerConfig optimizer_of(const TrainOptions& o, const ModelConfig& model) {
   OptimizerConfig config{.kind = parse_optimizer(o.opt.value_or("adamw"))};
+  if (model.recurrent()) config.epsilon = 1e-18;  // RWKV-LM's: the gradients of the slowest decays are tiny
   const auto take = [](double& field, const TrainOptions::Number& value) { field = value.value_or(field); };
   take(config.beta1, o.beta1);
   take(config.beta2, o.beta2);
@@ -99,6 +125,7 @@ TrainLoader loader_for(const Recipe& recipe, const LoaderOptions& options) {
 void check_names(const TrainOptions& o) {
   if (o.model) named_model(*o.model);
   if (o.opt) parse_optimizer(*o.opt);
+  if (!o.init) check_combination(o, {.ternary = o.ternary.value_or(false)}, 0);
   if (o.schedule) parse_schedule(*o.schedule);
   if (o.model && o.width && !o.init) choose_model(o, {.vocab = 256});
   if (o.epochs && o.data.empty()) refuse("--epochs needs --data; give that, or --steps");
@@ -114,6 +141,7 @@ Recipe make_recipe(TrainOptions options, std::optional<Model> resumed, bool gpu,
   const bool resuming = resumed.has_value();
   std::optional<Model> start = std::move(resumed);
   if (!start && o.init) start = load_model(*o.init);
+  if (start && !resuming) convert(*start, o);
   if (start) check_against(o, *start);
 
   Tokenizer tokenizer = choose_tokenizer(o, start, resuming);
@@ -131,6 +159,7 @@ Recipe make_recipe(TrainOptions options, std::optional<Model> resumed, bool gpu,
   recipe.start.tokenizer = tokenizer;
   const ModelConfig& model = recipe.start.config;
   const int64_t seq = o.seq.value_or(o.init ? choose_tuning_length(model, situation) : model.context);
+  check_combination(o, model, seq);
   o = overlaid(o, shape_of(model));
   o.model = o.model.value_or(model.family);
   o.seq = seq;
@@ -143,7 +172,7 @@ Recipe make_recipe(TrainOptions options, std::optional<Model> resumed, bool gpu,
                      o.warmup.value_or(0), o.steps.value_or(1)};
   const bool samples = o.sample_every > 0 && tokenizer.can_decode();
   recipe.step = {.model = model,
-                 .optimizer = optimizer_of(o),
+                 .optimizer = optimizer_of(o, model),
                  .precision = precision,
                  .seq = seq,
                  .batch = o.batch.value_or(1),

@@ -12,6 +12,8 @@
 #include "formats/hf.h"
 #include "formats/identify.h"
 #include "formats/llmc_model.h"
+#include "formats/rwkv_file.h"
+#include "ops/ternary_weights.h"
 
 namespace lmsmith {
 namespace {
@@ -27,9 +29,10 @@ struct Format {
 constexpr std::array kFormats{
     Format{"hf", hf_expresses, export_hf, {}, "gpt2 and llama"},
     Format{"gguf", gguf_expresses, export_gguf, FileKind::gguf,
-           "gpt2, and llama with QK-norm or rotary scaling but not both"},
+           "gpt2, rwkv7, and llama with QK-norm or rotary scaling but not both"},
     Format{"llmc", llmc_expresses, export_llmc, FileKind::llmc_model,
            "gpt2, with the usual feed-forward width and epsilon"},
+    Format{"rwkv", rwkv_expresses, export_rwkv, FileKind::torch, "rwkv7 and rwkvx"},
 };
 
 const Format& format_for(const ModelConfig& config, std::string_view name) {
@@ -115,7 +118,7 @@ void export_model(const Model& model, std::string_view format_name, const fs::pa
   Model checked{model.config, with_files_if_possible(model.tokenizer)};
   ProgressBar progress("exporting", static_cast<double>(parameters_of(model.config).count()));
   int64_t done = 0;
-  const WeightSource weights = only_finite(model.weights, dtype, [&](const std::string& found) {
+  const WeightSource weights = only_finite(ternary_view_of(model.weights), dtype, [&](const std::string& found) {
     refuse("{}, which does not fit {}; use a wider --dtype", found, name_of(dtype));
   });
   checked.weights = [&](const Parameter& parameter, float* values) {

@@ -29,6 +29,23 @@ void add_llama_keys(GgufKeys& keys, const std::string& prefix, const ModelConfig
   keys.add_number(prefix + "rope.freq_base", c.rope_base);
 }
 
+void add_rwkv7_keys(GgufKeys& keys, const std::string& prefix, const ModelConfig& c) {
+  add_gpt2_keys(keys, prefix, c);
+  keys.add_count(prefix + "wkv.head_size", c.head_size);
+  keys.add_count(prefix + "attention.decay_lora_rank", c.decay_rank);
+  keys.add_count(prefix + "attention.iclr_lora_rank", c.rate_rank);
+  keys.add_count(prefix + "attention.value_residual_mix_lora_rank", c.value_rank);
+  keys.add_count(prefix + "attention.gate_lora_rank", c.gate_rank);
+}
+
+// llama.cpp never uses these, but wants them, and shaped like the rate's.
+std::vector<GgufTensor> unused_tensors(const ModelConfig& c) {
+  if (c.family != "rwkv7") return {};
+  return {{"blk.0.time_mix_v0.weight", GgufType::f32, {c.width}},
+          {"blk.0.time_mix_v1.weight", GgufType::f32, {c.rate_rank, c.width}},
+          {"blk.0.time_mix_v2.weight", GgufType::f32, {c.width, c.rate_rank}}};
+}
+
 const Architecture* architecture_of(const ModelConfig& config) {
   static const Layout kUnstacked{
       "blk.", {{"attn_qkv", {"attn_q", "attn_k", "attn_v"}}, {"ffn_gate_up", {"ffn_gate", "ffn_up"}}}};
@@ -38,6 +55,7 @@ const Architecture* architecture_of(const ModelConfig& config) {
        true},
       {"qwen3", [](const ModelConfig& c) { return c.family == "llama" && c.qk_norm && !c.rope_scaling; },
        add_llama_keys, kUnstacked},
+      {"rwkv7", [](const ModelConfig& c) { return c.family == "rwkv7"; }, add_rwkv7_keys, {"blk."}},
   };
   const auto found = std::ranges::find_if(kArchitectures, [&](const Architecture& a) { return a.expresses(config); });
   return found == kArchitectures.end() ? nullptr : &*found;
@@ -53,7 +71,7 @@ GgufKeys keys_of(const Model& model, const Architecture& architecture, DType dty
   keys.add_count(prefix + "embedding_length", c.width);
   keys.add_count(prefix + "block_count", c.layers);
   keys.add_count(prefix + "feed_forward_length", c.hidden);
-  keys.add_count(prefix + "attention.head_count", c.heads);
+  keys.add_count(prefix + "attention.head_count", c.recurrent() ? 0 : c.heads);
   architecture.add_keys(keys, prefix, c);
   add_tokenizer_keys(keys, model.tokenizer, c.vocab);
   return keys;
@@ -61,7 +79,9 @@ GgufKeys keys_of(const Model& model, const Architecture& architecture, DType dty
 
 // llama.cpp adds and scales in fp32 only; it takes a narrower type for what it multiplies by.
 GgufType type_of(const Parameter& parameter, DType dtype) {
-  const bool wide = parameter.shape().size() == 1 || parameter.name == "position_embd.weight";
+  if (parameter.ternary && parameter.cols % kTernaryBlock == 0) return GgufType::tq2_0;
+  const bool wide =
+      parameter.role == Role::vector || parameter.role == Role::low_rank || parameter.name == "position_embd.weight";
   return wide ? GgufType::f32 : gguf_type_of(dtype);
 }
 
@@ -95,15 +115,19 @@ void export_gguf(const Model& model, const fs::path& file, DType dtype) {
   const Architecture& architecture = *architecture_of(config);
   const Parameters parameters = parameters_of(config);
 
-  std::vector<GgufTensor> tensors;
+  const std::vector<GgufTensor> unused = unused_tensors(config);
+  std::vector<GgufTensor> tensors = unused;
   if (config.rope_scaling) tensors.push_back({"rope_freqs.weight", GgufType::f32, {config.head_size / 2}});
   for (const Parameter& parameter : parameters.list()) {
     for (const Piece& piece : pieces_of(parameter, architecture.layout)) {
-      tensors.push_back({piece.name, type_of(parameter, dtype), piece.shape});
+      const bool mixes = parameter.role == Role::vector && parameter.rows > 1;
+      tensors.push_back(
+          {piece.name, type_of(parameter, dtype), mixes ? Shape{piece.rows, 1, 1, piece.cols} : piece.shape});
     }
   }
 
   GgufWriter writer(file, keys_of(model, architecture, dtype), std::move(tensors));
+  for (const GgufTensor& tensor : unused) writer.write(std::vector<float>(TensorInfo{.shape = tensor.shape}.size()));
   if (config.rope_scaling) writer.write(rotary_divisors(config));
   const auto write = [&](const Parameter&, const Piece& piece, std::span<float> values) {
     const bool turned = piece.name.ends_with(".attn_q.weight") || piece.name.ends_with(".attn_k.weight");

@@ -1,6 +1,7 @@
 #include "formats/gguf_writer.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/fail.h"
 #include "core/portable.h"
@@ -28,6 +29,30 @@ void append_text(std::string& bytes, std::string_view text) {
 TensorInfo info_of(const GgufTensor& tensor) {
   const DType narrow = tensor.type == GgufType::bf16 ? DType::bf16 : DType::f16;
   return {tensor.name, tensor.type == GgufType::f32 ? DType::f32 : narrow, tensor.shape};
+}
+
+// Two bits a weight, for its sign plus one, and g in fp16.
+struct TernaryBlock {
+  uint8_t codes[kTernaryBlock / 4];
+  uint16_t scale;
+};
+
+int64_t bytes_of(const GgufTensor& tensor) {
+  const TensorInfo info = info_of(tensor);
+  return tensor.type == GgufType::tq2_0 ? info.size() / kTernaryBlock * int64_t{sizeof(TernaryBlock)} : info.bytes();
+}
+
+void write_ternary(AtomicFile& file, std::span<const float> values) {
+  const float scale = std::abs(std::ranges::max(values, {}, [](float value) { return std::abs(value); }));
+  std::vector<TernaryBlock> blocks(values.size() / kTernaryBlock);
+  for (const float* value = values.data(); TernaryBlock & block : blocks) {
+    store_element(&block.scale, DType::f16, 0, scale);
+    for (int i = 0; i < kTernaryBlock; ++i, ++value) {
+      const int code = static_cast<int>(*value >= 0) + static_cast<int>(*value > 0);
+      block.codes[i / 128 * 32 + i % 32] |= code << (i % 128 / 32 * 2);
+    }
+  }
+  file.write(blocks.data(), std::ssize(blocks) * int64_t{sizeof(TernaryBlock)});
 }
 
 void align(AtomicFile& file) { write_zeros(file, round_up(file.size(), kAlignment) - file.size()); }
@@ -93,16 +118,21 @@ GgufWriter::GgufWriter(const fs::path& path, const GgufKeys& keys, std::vector<G
     std::for_each(tensor.shape.rbegin(), tensor.shape.rend(), [&](int64_t extent) { append(header, extent); });
     append(header, static_cast<uint32_t>(tensor.type));
     append(header, offset);
-    offset += round_up(info_of(tensor).bytes(), kAlignment);
+    offset += round_up(bytes_of(tensor), kAlignment);
   }
   file_.write(header);
   align(file_);
 }
 
 void GgufWriter::write(std::span<const float> values) {
-  const TensorInfo info = info_of(tensors_.at(written_++));
+  const GgufTensor& tensor = tensors_.at(written_++);
+  const TensorInfo info = info_of(tensor);
   if (std::ssize(values) != info.size()) fail("{} got {} values of {}", info.name, values.size(), info.size());
-  write_floats(file_, values.data(), info.size(), info.dtype);
+  if (tensor.type == GgufType::tq2_0) {
+    write_ternary(file_, values);
+  } else {
+    write_floats(file_, values.data(), info.size(), info.dtype);
+  }
   align(file_);
 }
 

@@ -59,6 +59,10 @@ Identity identify(const fs::path& file) {
     return {FileKind::safetensors, "a safetensors file", "give the folder that holds it and its config.json"};
   }
   const std::string_view text = bytes.substr(std::min(bytes.substr(0, 64).find_first_not_of(" \r\n\t"), bytes.size()));
+  // PyTorch's archives keep all in one folder, which is where their first member is.
+  if (bytes.starts_with("PK\3\4") && bytes.substr(0, 512).find("/data") != std::string_view::npos) {
+    return {FileKind::torch, "a file that PyTorch saved", "use weights in safetensors"};
+  }
   for (const Signature& known : kSignatures) {
     if (text.starts_with(known.start)) return {known.kind, known.description, known.remedy};
   }

@@ -9,7 +9,7 @@
 
 namespace lmsmith {
 
-enum class FileKind : uint8_t { other, empty, safetensors, gguf, llmc_model, llmc_state };
+enum class FileKind : uint8_t { other, empty, safetensors, gguf, llmc_model, llmc_state, torch };
 
 struct Identity {
   FileKind kind = FileKind::other;

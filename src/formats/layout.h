@@ -43,11 +43,20 @@ struct Piece {
 std::vector<Piece> pieces_of(const Parameter& parameter, const Layout& layout);
 
 // Fills a parameter's values from its pieces, each of which `read` supplies as it is stored.
-void gather_pieces(const Parameter& parameter, const Layout& layout,
-                   const std::function<void(const Piece&, float* stored)>& read, float* values);
+using ReadPiece = std::function<void(const Piece&, float* stored)>;
+void gather_pieces(const std::vector<Piece>& pieces, const ReadPiece& read, float* values);
+inline void gather_pieces(const Parameter& parameter, const Layout& layout, const ReadPiece& read, float* values) {
+  gather_pieces(pieces_of(parameter, layout), read, values);
+}
 
 // Gives `write` every piece of every parameter in order, as it is to be stored.
-void scatter_pieces(const Parameters& parameters, const WeightSource& weights, const Layout& layout,
-                    const std::function<void(const Parameter&, const Piece&, std::span<float> stored)>& write);
+using WritePiece = std::function<void(const Parameter&, const Piece&, std::span<float> stored)>;
+void scatter_pieces(const Parameters& parameters, const WeightSource& weights,
+                    const std::function<std::vector<Piece>(const Parameter&)>& cut, const WritePiece& write);
+inline void scatter_pieces(const Parameters& parameters, const WeightSource& weights, const Layout& layout,
+                           const WritePiece& write) {
+  scatter_pieces(
+      parameters, weights, [&](const Parameter& parameter) { return pieces_of(parameter, layout); }, write);
+}
 
 }  // namespace lmsmith

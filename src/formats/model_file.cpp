@@ -9,12 +9,14 @@
 #include "formats/llmc_model.h"
 #include "formats/manifest.h"
 #include "formats/native.h"
+#include "formats/rwkv_file.h"
 #include "hub/hub.h"
 
 namespace lmsmith {
 namespace {
 
-constexpr const char* kExpected = "a model (a run, checkpoint or Hugging Face folder, a hub name or an llm.c .bin)";
+constexpr const char* kExpected =
+    "a model (a run, checkpoint or Hugging Face folder, a hub name, an llm.c .bin or an RWKV .pth)";
 
 bool is_there(const fs::path& path) {
   std::error_code ignored;
@@ -56,7 +58,7 @@ Model load_folder(const fs::path& folder) {
 Model open_model(std::string_view spec) {
   const fs::path path(spec);
   // "runs/typo" has the form of a hub name too.
-  const bool seems_local = spec.ends_with(".bin") || is_there(path.parent_path());
+  const bool seems_local = spec.ends_with(".bin") || spec.ends_with(".pth") || is_there(path.parent_path());
   if (hub::is_name(spec) && (!seems_local || !hub::cached_snapshot(spec).empty()))
     return load_model_folder(fetch_hf(spec));
   if (!is_there(path)) {
@@ -64,6 +66,7 @@ Model open_model(std::string_view spec) {
   }
   if (fs::is_directory(path)) return load_folder(path);
   if (identify(path).kind == FileKind::llmc_model) return load_llmc(path);
+  if (identify(path).kind == FileKind::torch) return load_rwkv(path);
   refuse_as_not(path, kExpected);
 }
 

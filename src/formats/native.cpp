@@ -7,6 +7,7 @@
 #include "core/portable.h"
 #include "formats/floats.h"
 #include "formats/safetensors.h"
+#include "ops/sr4.h"
 
 namespace lmsmith {
 namespace {
@@ -33,6 +34,32 @@ constexpr std::array<Setting<bool>, 3> kFlags{
     {{"tied", &ModelConfig::tied}, {"qk_norm", &ModelConfig::qk_norm}, {"ternary", &ModelConfig::ternary}}};
 
 constexpr const char* kModelType = "lmsmith";
+
+// A ternary layer whose latent weights all lie on SR4-W's grid is stored as their 4-bit levels.
+TensorInfo packed_info(const Parameter& p) { return {p.name, DType::u8, {sr4::code_bytes(p.size())}}; }
+
+bool is_packed(const SafetensorsReader& file, const Parameter& p) {
+  return p.ternary && file.info(p.name).dtype == DType::u8 && file.info(p.name).shape == packed_info(p).shape;
+}
+
+void read_packed(const SafetensorsReader& file, const Parameter& p, float* values) {
+  std::vector<uint8_t> codes(sr4::code_bytes(p.size()));
+  file.read(packed_info(p), codes.data());
+  sr4::unpack_levels(codes.data(), p.size(), sr4::level_size_for(p.cols), values);
+}
+
+void write_packed(SafetensorsWriter& file, const Parameter& p, const float* values) {
+  std::vector<uint8_t> codes(sr4::code_bytes(p.size()));
+  sr4::pack_levels(values, p.size(), sr4::level_size_for(p.cols), 0, 0, codes.data());
+  file.write(codes.data(), std::ssize(codes));
+}
+
+TensorInfo stored_info(const Parameter& p, const WeightSource& weights) {
+  std::vector<float> values(p.ternary ? p.size() : 0);
+  if (p.ternary) weights(p, values.data());
+  const bool packs = p.ternary && sr4::lie_on_grid(values.data(), p.size(), sr4::level_size_for(p.cols));
+  return packs ? packed_info(p) : TensorInfo{p.name, DType::f32, p.shape()};
+}
 
 }  // namespace
 
@@ -104,13 +131,16 @@ Model load_native(const fs::path& folder, const Fields& config) {
   Model model{.config = config_from_json(config.json(), config.source()), .origin = folder};
   const SafetensorsReader file(folder / "model.safetensors");
   const Parameters parameters = parameters_of(model.config);
-  for (const Parameter& parameter : parameters.list()) file.check_floats(parameter.name, parameter.shape());
+  for (const Parameter& parameter : parameters.list()) {
+    if (!is_packed(file, parameter)) file.check_floats(parameter.name, parameter.shape());
+  }
   if (file.names().size() != parameters.list().size()) {
     refuse("{} has {} tensors, but {} describes {}; use files that belong together", file.path().string(),
            file.names().size(), config.source(), parameters.list().size());
   }
   model.tokenizer = tokenizer_in(folder, model.config.vocab);
   model.weights = [file](const Parameter& parameter, float* values) {
+    if (is_packed(file, parameter)) return read_packed(file, parameter, values);
     file.read_floats(parameter.name, parameter.shape(), values);
   };
   return model;
@@ -119,8 +149,7 @@ Model load_native(const fs::path& folder, const Fields& config) {
 void save_model(const fs::path& folder, const Model& model) {
   const Parameters parameters = parameters_of(model.config);
   std::vector<TensorInfo> tensors;
-  for (const Parameter& parameter : parameters.list())
-    tensors.push_back({parameter.name, DType::f32, parameter.shape()});
+  for (const Parameter& parameter : parameters.list()) tensors.push_back(stored_info(parameter, model.weights));
 
   SafetensorsWriter file(folder / "model.safetensors", tensors);
   const WeightSource weights = savable(model.weights, DType::f32);
@@ -128,7 +157,11 @@ void save_model(const fs::path& folder, const Model& model) {
   for (const Parameter& parameter : parameters.list()) {
     values.resize(parameter.size());
     weights(parameter, values.data());
-    file.write_floats(values.data(), parameter.size(), DType::f32);
+    if (tensors[parameter.id].dtype == DType::u8) {
+      write_packed(file, parameter, values.data());
+    } else {
+      file.write_floats(values.data(), parameter.size(), DType::f32);
+    }
   }
   file.commit();
   model.tokenizer.save(folder);

@@ -1,5 +1,6 @@
 #include "formats/native.h"
 
+#include <algorithm>
 #include <array>
 #include <nlohmann/json.hpp>
 
@@ -83,7 +84,14 @@ Json rope_scaling_to_json(const RopeScaling& scaling) {
 
 ModelConfig completed_from(const ModelConfig& config, std::string_view source) {
   try {
-    return completed(config);
+    ModelConfig whole = completed(config);
+    // Listing the parameters takes time and counts bytes, and comes before they can be checked against a file.
+    const double widest = static_cast<double>(std::max({whole.hidden, whole.heads * whole.head_size, whole.width}));
+    if (whole.layers * whole.head_size > 0x100000 ||
+        static_cast<double>(whole.layers * whole.width) * widest > 0x1p48) {
+      refuse("it is too large");
+    }
+    return whole;
   } catch (const InputError& error) {
     const std::string_view reason = error.what();
     refuse("{} describes a model that lmsmith cannot build ({}); mend or replace it", source,

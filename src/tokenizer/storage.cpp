@@ -117,6 +117,8 @@ Tokenizer load_file(const fs::path& path) {
   if (header.magic == BinHeader::kTokenizer) return parse_llmc_tokenizer(file.bytes(), path);
   if (header.magic == BinHeader::kModel) {
     const int64_t size = header.values[1];
+    const fs::path exported = path.parent_path() / (path.stem().string() + "_tokenizer.json");
+    if (fs::exists(exported)) return Tokenizer::load(exported.string());
     if (size == kGpt2Size) return Tokenizer::gpt2_ids().with_cached_files();
     refuse("{} is an llm.c model of {} ids, which holds no tokenizer; give the tokenizer's own file", path.string(),
            size);

@@ -45,6 +45,7 @@ TEST(Export, ComesBackAndGoesOutAgainUnchanged) {
     EXPECT_EQ(loaded.config, c.config);
     EXPECT_EQ(all_values(loaded), rounded(all_values(model_of(c.config)), c.dtype));
     EXPECT_TRUE(loaded.tokenizer.is_bytes());
+    EXPECT_TRUE(Tokenizer::load(loaded.origin.string()).is_bytes());
 
     export_model(loaded, c.format, folder / "second/model", c.dtype);
     for (const fs::directory_entry& file : fs::recursive_directory_iterator(folder / "first")) {

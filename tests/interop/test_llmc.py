@@ -1,11 +1,13 @@
 """`lmsmith llmc` against llm.c's training loop and files, which are restated here in PyTorch and NumPy."""
 
 import re
+import signal
+import subprocess
 
 import numpy as np
 import pytest
 import torch
-from referees import lmsmith, write_shard
+from referees import PROGRAM, lmsmith, run, write_shard
 from transformers import GPT2Config, GPT2LMHeadModel
 
 ROWS, LENGTH, VOCAB, PADDED, LAYERS, HEADS, WIDTH = 2, 8, 100, 128, 2, 2, 16
@@ -178,3 +180,19 @@ def test_their_run_resumes_and_can_go_back(ranks, shards, tmp_path):
     assert_same_file(out / "model_00000012.bin", theirs.model_file(), size)
     for rank in range(ranks):
         assert_same_file(out / f"state_00000012_{rank:05}.bin", theirs.state_file(rank), 3 * size // ranks)
+
+
+@pytest.mark.parametrize("flags", ["-wd 0.1", "-d 0.5", "-v 0", "-l -1", "-l fast", "-h"])
+def test_flags_that_llmc_misreads_are_refused(flags):
+    assert flags.split()[0] in run(PROGRAM, "llmc", *flags.split(), status=2).stderr.decode()
+
+
+def test_sigterm_saves_and_stops(shards, tmp_path):
+    (tmp_path / "start.bin").write_bytes(Trainer(shards, 1).model_file())
+    flags = f"-e start.bin -i train_0.bin -j train_0.bin -t {LENGTH} -x 1e9 -s 0 -o out"
+    with subprocess.Popen([PROGRAM, "llmc", *flags.split()], cwd=tmp_path, stdout=subprocess.PIPE) as trainer:
+        next(line for line in trainer.stdout if line.startswith(b"step "))
+        trainer.send_signal(signal.SIGTERM)
+        saved = int(re.findall(rb"Writing checkpoint at step (\d+)", trainer.stdout.read())[0])
+    assert trainer.returncode == 75
+    assert (tmp_path / f"out/DONE_{saved:08}").exists()

@@ -85,8 +85,10 @@ void assign(const Flag& flag, const std::string& text) {
     **word = text;
   } else if (const auto* count = std::get_if<int64_t*>(&flag.value)) {
     **count = parse_integer(text, flag.name, flag.least, flag.most);
-  } else if ((*std::get<double*>(flag.value) = parse_number(text, flag.name)) < 0) {
-    refuse("{} must be 0 or more, not {}", flag.name, text);
+  } else {
+    const double number = parse_number(text, flag.name);
+    if (number < 0) refuse("{} must be 0 or more, not {}", flag.name, text);
+    *std::get<double*>(flag.value) = number;
   }
 }
 

@@ -91,7 +91,7 @@ int64_t end_of_lines_before(int64_t step, std::string_view log) {
   return static_cast<int64_t>(kept);
 }
 
-const fs::path& made(const fs::path& folder) {
+fs::path made(const fs::path& folder) {
   make_folder(folder);
   return folder;
 }

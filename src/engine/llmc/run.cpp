@@ -194,6 +194,7 @@ class Run {
       read = snapshot.reader();
     }
     if (!folder_) return;
+    OutputFolder& folder = *folder_;
     say("Writing checkpoint at step {}", step_);
     const auto moments = [&](std::string_view which) {
       return [&, which](const Parameter& p, float* values) { read(moment(p, which), values); };
@@ -205,7 +206,7 @@ class Run {
     extra_.data_tokens = plan_.train.tokens();
     extra_.head_chunk = device_step_.layout().strategy.head_chunk;
     extra_.counters = device_step_.counters();
-    folder_->save({{config(), plan_.tokenizer, weights}, file_type(), state, extra_});
+    folder.save({{config(), plan_.tokenizer, weights}, file_type(), state, extra_});
   }
 
   void print_settings() {

@@ -8,8 +8,10 @@ namespace lmsmith {
 namespace {
 
 TEST(Presets, HaveThePublishedSizes) {
-  const std::map<std::string, int64_t> sizes{{"gpt2-124m", 124'439'808}, {"gpt2-355m", 354'823'168},
-                                             {"gpt2-774m", 774'030'080}, {"gpt2-1558m", 1'557'611'200}};
+  const std::map<std::string, int64_t> sizes{{"gpt2-124m", 124'439'808},
+                                             {"gpt2-355m", 354'823'168},
+                                             {"gpt2-774m", 774'030'080},
+                                             {"gpt2-1558m", 1'557'611'200}};
   for (const auto& [name, size] : sizes) EXPECT_EQ(parameters_of(completed(named_model(name))).count(), size) << name;
   EXPECT_EQ(completed(named_model("gpt2-1558m")).heads, 25);
 }

@@ -22,10 +22,15 @@ struct Step {
   Step(const ModelConfig& config, Precision precision, int64_t sequences, int64_t chunk)
       : program{.precision = precision}, parameters(parameters_of(config)) {
     parameters.allocate(program, true);
-    const auto column = [&](DType dtype) { return program.allocate(sequences * config.context, 1, dtype, Purpose::state); };
+    const auto column = [&](DType dtype) {
+      return program.allocate(sequences * config.context, 1, dtype, Purpose::state);
+    };
     Recorder r(program, parameters,
-               {.mode = Mode::train, .tokens = column(DType::i32), .length = config.context,
-                .step = program.allocate_struct<StepInput>(), .result = program.allocate_struct<StepResult>()});
+               {.mode = Mode::train,
+                .tokens = column(DType::i32),
+                .length = config.context,
+                .step = program.allocate_struct<StepInput>(),
+                .result = program.allocate_struct<StepResult>()});
     const Tensor targets = column(DType::i32);
     const Tensor losses = column(DType::f32);
     head_loss(r, forward(r, config), targets, losses, chunk);
@@ -40,7 +45,8 @@ ModelConfig gpt2_124m() { return completed(named_model("gpt2-124m")); }
 
 TEST(Planner, NeverOverlapsBuffersThatAreAliveTogether) {
   for (const char* family : {"gpt2", "llama", "speedrun"}) {
-    Step step(completed({.family = family, .layers = 3, .width = 128, .vocab = 300, .context = 64}), Precision::bf16, 3, 80);
+    Step step(completed({.family = family, .layers = 3, .width = 128, .vocab = 300, .context = 64}), Precision::bf16, 3,
+              80);
     fuse(step.program, kHopper);
     const MemoryPlan plan = plan_memory(step.program, kHopper);
     std::map<int32_t, std::pair<size_t, size_t>> lives;
@@ -61,7 +67,8 @@ TEST(Planner, NeverOverlapsBuffersThatAreAliveTogether) {
       ASSERT_LE(end, plan.device_bytes);
       for (const auto& [b, other] : lives) {
         if (a == b || life.second < other.first || other.second < life.first) continue;
-        ASSERT_FALSE(plan.offsets[a] <= plan.offsets[b] && plan.offsets[b] < end) << family << ": " << a << " and " << b;
+        ASSERT_FALSE(plan.offsets[a] <= plan.offsets[b] && plan.offsets[b] < end)
+            << family << ": " << a << " and " << b;
       }
     }
     EXPECT_LT(plan.device_bytes, unshared / 2);
@@ -79,7 +86,8 @@ TEST(Planner, NeverHoldsAllLogits) {
 TEST(Fusion, LeavesOnlyProductsNormsAndAttentionOnHopper) {
   Step step(gpt2_124m(), Precision::bf16, 8, 4096);
   fuse(step.program, kHopper);
-  for (const char* name : {"add", "activate", "activate_backward", "derive", "cross_entropy"}) EXPECT_EQ(step.count(name), 0) << name;
+  for (const char* name : {"add", "activate", "activate_backward", "derive", "cross_entropy"})
+    EXPECT_EQ(step.count(name), 0) << name;
   EXPECT_EQ(step.count("head_gradient"), 2);
 }
 
@@ -101,7 +109,8 @@ TEST(Fp8, TakesEveryProductAndLeavesQuantisingToTheProducers) {
   std::set<int32_t> written;
   for (const Op& op : step.ops()) {
     if (const auto* product = op.as<Matmul>()) {
-      EXPECT_TRUE(is_fp8(product->a.dtype) && is_fp8(product->b.dtype) && product->transpose_b && !product->transpose_a);
+      EXPECT_TRUE(is_fp8(product->a.dtype) && is_fp8(product->b.dtype) && product->transpose_b &&
+                  !product->transpose_a);
       EXPECT_TRUE(written.contains(product->a.buffer) && written.contains(product->b.buffer));
     }
     if (const auto* derive = op.as<Derive>()) {

@@ -30,12 +30,14 @@ TEST(Schedule, HasTheValuesOfLlmC) {
 }
 
 // The weights, all 1 at first, after one update at a rate of 0.1.
-std::vector<float> updated(const Parameter& parameter, const OptimizerConfig& config, const std::vector<float>& gradient) {
+std::vector<float> updated(const Parameter& parameter, const OptimizerConfig& config,
+                           const std::vector<float>& gradient) {
   Program program;
   Parameters parameters({parameter});
   parameters.allocate(program, true);
-  Recorder r(program, parameters, {.step = program.allocate_struct(optimizer_input(config, 0.1, 0)),
-                                   .result = program.allocate_struct<StepResult>()});
+  Recorder r(program, parameters,
+             {.step = program.allocate_struct(optimizer_input(config, 0.1, 0)),
+              .result = program.allocate_struct<StepResult>()});
   record_clip(r, config);
   record_update(r, config);
   program.add_routine("update", r.finish());
@@ -79,7 +81,8 @@ TEST(Muon, IteratesOnSingularValuesAndTreatsStackedMatricesApart) {
   const float b = 0.1F * iterated(0.8F);
   EXPECT_THAT(updated({"wide", 2, 3, Role::matrix}, muon, {3, 0, 0, 0, 0, -4}), Near({1 - a, 1, 1, 1, 1, 1 + b}));
   const float tall = std::sqrt(1.5F);
-  EXPECT_THAT(updated({"tall", 3, 2, Role::matrix}, muon, {3, 0, 0, 0, 0, -4}), Near({1 - tall * a, 1, 1, 1, 1, 1 + tall * b}));
+  EXPECT_THAT(updated({"tall", 3, 2, Role::matrix}, muon, {3, 0, 0, 0, 0, -4}),
+              Near({1 - tall * a, 1, 1, 1, 1, 1 + tall * b}));
   EXPECT_THAT(updated({"stacked", 4, 2, Role::matrix, {}, {2, 2}}, muon, {3, 0, 0, 4, 40, 0, 0, 30}),
               Near({1 - a, 1, 1, 1 - b, 1 - b, 1, 1, 1 - a}));
 }

@@ -17,6 +17,9 @@ function(lmsmith_cpu_kernels isa)
   target_include_directories(${target} SYSTEM PRIVATE ${LMSMITH_HIGHWAY_DIR})
   target_compile_options(${target} PRIVATE ${ARGN} -ffp-contract=fast -fno-math-errno -fno-strict-aliasing)
   target_compile_definitions(${target} PRIVATE HWY_COMPILE_ONLY_STATIC HWY_DISABLE_PCLMUL_AES HWY_IS_DEBUG_BUILD=0)
+  if(LMSMITH_SANITIZE MATCHES address) # tracking every vector temporary would double the time to compile
+    target_compile_options(${target} PRIVATE -fno-sanitize-address-use-after-scope)
+  endif()
   # Most of a kernel file's compile time goes on the vector headers, so they are read once.
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 CXX_VISIBILITY_PRESET hidden
                         VISIBILITY_INLINES_HIDDEN ON)

@@ -28,7 +28,7 @@ Tensor sparse_block(const Layers& net, Tensor x, double height) {
 
 std::vector<int64_t> layers_before_sparse_blocks(const ModelConfig& config) {
   std::vector<int64_t> layers;
-  const int64_t stride = std::min(config.layers, kLayersPerSparseBlock);
+  const int64_t stride = std::clamp<int64_t>(config.layers, 1, kLayersPerSparseBlock);
   for (int64_t end = stride; config.family == "rwkvx" && end <= config.layers; end += stride) layers.push_back(end - 1);
   return layers;
 }

@@ -13,8 +13,9 @@ namespace {
 
 constexpr uint64_t kSeed = 5;
 
-// On the relative error of a whole result, by Precision.
-constexpr std::array kTolerances{2e-5, 3e-3, 2e-2, 3e-3, 1e-1};
+// On the relative error of a whole result, by Precision. In FP8, a last bit that differs upstream can move an e5m2
+// value by a quarter.
+constexpr std::array kTolerances{2e-5, 3e-3, 2e-2, 3e-3, 1.5e-1};
 
 // The norm of the difference over the norm of `wanted`. A result that should be zero may be off by rounding errors of
 // values of the usual size.

@@ -29,7 +29,9 @@ __device__ Curve curve(float x) {
     const float t = tanh_for<T>(x);
     return {t, fmaf(-t, t, 1)};
   } else {
-    const float sigmoid = __fdividef(1, __fadd_rn(1, exp_for<T>(-x)));
+    const float sigmoid = kKind == Activation::swiglu && sizeof(T) < sizeof(float)
+                              ? fmaf(tanh_for<T>(__fmul_rn(x, 0.5F)), 0.5F, 0.5F)
+                              : __fdividef(1, __fadd_rn(1, exp_for<T>(-x)));
     const float sigmoid_slope = fmaf(-sigmoid, sigmoid, sigmoid);
     if constexpr (kKind == Activation::sigmoid) return {sigmoid, sigmoid_slope};
     return {__fmul_rn(x, sigmoid), fmaf(x, sigmoid_slope, sigmoid)};

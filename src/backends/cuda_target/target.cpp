@@ -143,13 +143,13 @@ bool CudaTarget::offers(const Op& fused) const {
   if (const auto* op = fused.as<Attention>())
     return !op->cache && hopper_takes(abilities_, op->heads, op->qkv, op->length);
   if (const auto* op = fused.as<AttentionBackward>()) return hopper_takes(abilities_, op->heads, op->qkv, op->length);
+  if (const auto* op = fused.as<Derive>()) return static_cast<bool>(op->in);
   if (const auto* op = fused.as<HeadGradient>()) {
     return op->shape.max_logit_penalty == 0 &&
            hopper_can(abilities_, {op->hidden, op->weight, op->scores, false, true});
   }
   return fused.as<Norm>() != nullptr || fused.as<NormBackward>() != nullptr || fused.as<Activate>() != nullptr ||
-         fused.as<ActivateBackward>() != nullptr || fused.as<CrossEntropy>() != nullptr ||
-         fused.as<Derive>() != nullptr;
+         fused.as<ActivateBackward>() != nullptr || fused.as<CrossEntropy>() != nullptr;
 }
 
 int64_t CudaTarget::scratch_bytes(const Op& op) const {

@@ -33,11 +33,10 @@ __device__ inline void load_tile(Rounded& tile, const Bf16* corner, int64_t stri
 
 #define LMSMITH_PRODUCT_64 "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" LMSMITH_NAMES_32 "}, "
 
-template <int kAdd, int kByRow>
-__device__ void product_step(Sums& sums, const uint32_t* a, uint64_t b) {
-  asm volatile(LMSMITH_PRODUCT_64 "{%32, %33, %34, %35}, %36, %37, 1, 1, %38;"
+__device__ inline void product_step(Sums& sums, const uint32_t* a, uint64_t b) {
+  asm volatile(LMSMITH_PRODUCT_64 "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
                : LMSMITH_SUMS_32(sums, 0)
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kAdd), "n"(kByRow));
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
 
 template <int kAdd>
@@ -45,15 +44,8 @@ __device__ void product_step(Sums& sums, uint64_t a, uint64_t b) {
   asm volatile(LMSMITH_PRODUCT_64 "%32, %33, %34, 1, 1, 0, 0;" : LMSMITH_SUMS_32(sums, 0) : "l"(a), "l"(b), "n"(kAdd));
 }
 
-// Each starts one product, as a group to wait for. These two are sums = own other^T.
-__device__ inline void start_comparing(Sums& sums, const Rounded& own, uint32_t other) {
-  begin_products();
-  product_step<0, 0>(sums, own, describe_tile(other));
-#pragma unroll
-  for (int step = 1; step < 4; ++step) product_step<1, 0>(sums, own + 4 * step, describe_tile(other) + 2 * step);
-  commit_products();
-}
-
+// Each starts one product, as a group to wait for. This one is sums = own other^T. `own` comes from shared memory
+// although it never changes: held in registers across a loop, CUDA 13.0's assembler reuses them for other values.
 __device__ inline void start_comparing(Sums& sums, uint32_t own, uint32_t other) {
   begin_products();
   product_step<0>(sums, describe_tile(own), describe_tile(other));
@@ -68,7 +60,7 @@ __device__ inline void start_mixing(Sums& sums, Rounded& weights, uint32_t other
   pin(weights);
   begin_products();
 #pragma unroll
-  for (int step = 0; step < 4; ++step) product_step<1, 1>(sums, weights + 4 * step, describe_tile(other) + 128 * step);
+  for (int step = 0; step < 4; ++step) product_step(sums, weights + 4 * step, describe_tile(other) + 128 * step);
   commit_products();
 }
 
@@ -133,8 +125,6 @@ struct AttentionShape {
   }
 
   __device__ int key_col(int query_head) const { return (queries + query_head / (queries / keys)) * kTile; }
-  __device__ int value_col(int query_head) const { return key_col(query_head) + keys * kTile; }
-  __device__ int64_t qkv_cols() const { return (queries + 2 * keys) * kTile; }
 };
 
 // A block's head, and its `rank` among that head's blocks, where the lowest must have the most work. Heads go in

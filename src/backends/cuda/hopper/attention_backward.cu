@@ -8,6 +8,7 @@ namespace lmsmith::cuda::hopper {
 namespace {
 
 using Stream = TileStream<3>;
+constexpr int kOwnBytes = 2 * kTileBytes;
 
 // What the first kernel leaves for the second, for each tile of queries.
 struct QueryNotes {
@@ -17,7 +18,7 @@ struct QueryNotes {
 
 struct Arguments {
   AttentionShape shape;
-  const Bf16* qkv;
+
   const Bf16* out;
   const Bf16* d_out;
   const float* log_sum;
@@ -43,26 +44,29 @@ __device__ void row_dots(float (&dots)[2], const Rounded& a, const Rounded& b) {
 }
 
 __global__ void __launch_bounds__(kWarpgroup, 3)
-    query_kernel(const __grid_constant__ CUtensorMap map, const __grid_constant__ Arguments args) {
+    query_kernel(const __grid_constant__ CUtensorMap map, const __grid_constant__ CUtensorMap d_out_map,
+                 const __grid_constant__ Arguments args) {
   const AttentionShape& shape = args.shape;
   const Assignment job(shape.sequences, shape.queries);
   const int own_tile = job.ranks - 1 - job.rank;
   const int first_row = job.sequence * shape.length;
   const int own_row = first_row + own_tile * kTile;
 
-  const Stream stream(shared_start(), shared_start() + Stream::kBytes, own_tile + 1);
+  const uint32_t own = shared_start() + Stream::kBytes;
+  const Stream stream(shared_start(), own + kOwnBytes, own_tile + 1);
   const int key_col = shape.key_col(job.head);
   const auto fetch = [&](int turn) {
-    stream.filled(turn).arrive_expecting(2 * kTileBytes);
+    stream.filled(turn).arrive_expecting(2 * kTileBytes + (turn == 0 ? kOwnBytes : 0));
+    if (turn == 0) load_box(own, map, job.head * kTile, own_row, stream.filled(turn));
+    if (turn == 0) load_box(own + kTileBytes, d_out_map, job.head * kTile, own_row, stream.filled(turn));
     load_box(stream.tile(turn, 0), map, key_col, first_row + turn * kTile, stream.filled(turn));
     load_box(stream.tile(turn, 1), map, key_col + shape.keys * kTile, first_row + turn * kTile, stream.filled(turn));
   };
   const int64_t out_cols = shape.queries * kTile;
   const int64_t tile_index = (int64_t{job.sequence} * shape.queries + job.head) * job.ranks + own_tile;
-  Rounded queries;
   Rounded d_out;
   Rounded out;
-  load_tile(queries, args.qkv + own_row * shape.qkv_cols() + job.head * kTile, shape.qkv_cols());
+
   load_tile(d_out, args.d_out + own_row * out_cols + job.head * kTile, out_cols);
   load_tile(out, args.out + own_row * out_cols + job.head * kTile, out_cols);
   const float shift[2] = {args.log_sum[tile_index * kTile + tile_row(0)] * kLog2E,
@@ -83,8 +87,8 @@ __global__ void __launch_bounds__(kWarpgroup, 3)
     Sums scores;
     Sums d_weights;
     stream.await(turn);
-    start_comparing(scores, queries, stream.tile(turn, 0));
-    start_comparing(d_weights, d_out, stream.tile(turn, 1));
+    start_comparing(scores, own, stream.tile(turn, 0));
+    start_comparing(d_weights, own + kTileBytes, stream.tile(turn, 1));
     stream.refill(turn, fetch);
     await_products<1>();
     pin(scores);
@@ -114,7 +118,6 @@ __global__ void __launch_bounds__(kWarpgroup, 3)
                            job.head * kTile);
 }
 
-constexpr int kOwnBytes = 2 * kTileBytes;
 constexpr int kNotesBytes = 3 * sizeof(QueryNotes);
 
 // Here a tile's rows are keys and its columns queries. A turn is one tile of one of the query heads that share the key.
@@ -204,21 +207,21 @@ __global__ void __launch_bounds__(kWarpgroup, 3)
 }  // namespace
 
 void attend_backward(const AttentionBackward& op, Context& context) {
-  constexpr int kStreamBytes = 1024 + Stream::kBytes + Stream::kBarrierBytes;
+  constexpr int kStreamBytes = 1024 + Stream::kBytes + kOwnBytes + Stream::kBarrierBytes;
   const int64_t tiles = op.qkv.rows / kTile;
   ScratchPieces scratch(context);
   const Arguments args{AttentionShape::of(op),
-                       op.qkv.data<Bf16>(),
+
                        op.out.data<Bf16>(),
                        op.d_out.data<Bf16>(),
                        op.log_sum.data<float>(),
                        scratch.take<QueryNotes>(tiles * op.heads.queries),
                        Destination::of(op.d_qkv, op.also, scratch)};
   const CUtensorMap map = tensor_map(op.qkv, kTile);
-  launch_tiles(context, query_kernel, {dim3(tiles * op.heads.queries), kWarpgroup, kStreamBytes}, map, args);
-  launch_tiles(context, key_value_kernel,
-               {dim3(tiles * op.heads.keys), kWarpgroup, kStreamBytes + kOwnBytes + kNotesBytes}, map,
-               tensor_map(op.d_out, kTile), args);
+  const CUtensorMap d_out_map = tensor_map(op.d_out, kTile);
+  launch_tiles(context, query_kernel, {dim3(tiles * op.heads.queries), kWarpgroup, kStreamBytes}, map, d_out_map, args);
+  launch_tiles(context, key_value_kernel, {dim3(tiles * op.heads.keys), kWarpgroup, kStreamBytes + kNotesBytes}, map,
+               d_out_map, args);
   args.d_qkv.finish(context, op.also);
 }
 

@@ -7,6 +7,7 @@ namespace lmsmith::cuda::hopper {
 namespace {
 
 constexpr int kTeams = 2;
+constexpr int kOwnBytes = kTeams * kTileBytes;
 using Stream = TileStream<4>;
 
 // The running softmax of a lane's two rows. Scores are as the product gives them, unscaled.
@@ -37,25 +38,28 @@ struct Softmax {
 };
 
 __global__ void __launch_bounds__(kTeams* kWarpgroup, 2)
-    forward_kernel(const __grid_constant__ CUtensorMap map, const AttentionShape shape, const Bf16* qkv, float* log_sum,
+    forward_kernel(const __grid_constant__ CUtensorMap map, const AttentionShape shape, float* log_sum,
                    const __grid_constant__ Destination out) {
   const Assignment job(shape.sequences, shape.queries);
   const int team = uniform_warp() / 4;
   const int first_tile = (job.ranks - 1 - job.rank) * kTeams;
   const int turns = min(first_tile + kTeams, shape.length / kTile);
-  const int own_tile = min(first_tile + team, turns - 1);  // a team past the end repeats the last, and writes nothing
+  const int own_tile =
+      min(first_tile + team, turns - 1);  // a team past the end works on what lies there, and writes nothing
   const int first_row = job.sequence * shape.length;
   const int own_row = first_row + own_tile * kTile;
 
-  const Stream stream(shared_start(), shared_start() + Stream::kBytes, turns);
+  const uint32_t own = shared_start() + Stream::kBytes;
+  const Stream stream(shared_start(), own + kOwnBytes, turns);
   const int key_col = shape.key_col(job.head);
   const auto fetch = [&](int turn) {
-    stream.filled(turn).arrive_expecting(2 * kTileBytes);
+    stream.filled(turn).arrive_expecting(2 * kTileBytes + (turn == 0 ? kOwnBytes : 0));
+    for (int i = 0; turn == 0 && i < kTeams; ++i) {
+      load_box(own + i * kTileBytes, map, job.head * kTile, first_row + (first_tile + i) * kTile, stream.filled(turn));
+    }
     load_box(stream.tile(turn, 0), map, key_col, first_row + turn * kTile, stream.filled(turn));
     load_box(stream.tile(turn, 1), map, key_col + shape.keys * kTile, first_row + turn * kTile, stream.filled(turn));
   };
-  Rounded queries;
-  load_tile(queries, qkv + own_row * shape.qkv_cols() + job.head * kTile, shape.qkv_cols());
   stream.start(fetch);
 
   Sums mixed = {};
@@ -64,7 +68,7 @@ __global__ void __launch_bounds__(kTeams* kWarpgroup, 2)
   for (int turn = 0; turn <= own_tile; ++turn) {
     Sums scores;
     stream.await(turn);
-    start_comparing(scores, queries, stream.tile(turn, 0));
+    start_comparing(scores, own + team * kTileBytes, stream.tile(turn, 0));
     stream.refill(turn, fetch);
     await_products<0>();
     pin(scores);
@@ -105,8 +109,9 @@ void attend(const Attention& op, Context& context) {
   ScratchPieces scratch(context);
   const Destination out = Destination::of(op.out, op.also, scratch);
   const dim3 blocks(op.sequences() * op.heads.queries * ceil_div(op.length, kTeams * kTile));
-  launch_tiles(context, forward_kernel, {blocks, kTeams * kWarpgroup, 1024 + Stream::kBytes + Stream::kBarrierBytes},
-               tensor_map(op.qkv, kTile), AttentionShape::of(op), op.qkv.data<Bf16>(), op.log_sum.data<float>(), out);
+  launch_tiles(context, forward_kernel,
+               {blocks, kTeams * kWarpgroup, 1024 + Stream::kBytes + kOwnBytes + Stream::kBarrierBytes},
+               tensor_map(op.qkv, kTile), AttentionShape::of(op), op.log_sum.data<float>(), out);
   out.finish(context, op.also);
 }
 

@@ -90,12 +90,6 @@ __device__ inline void load_bytes(uint32_t to, const void* from, int bytes, Barr
                : "memory");
 }
 
-__device__ inline void prefetch_bytes(const void* from, int bytes) {
-  constexpr int kFetchBytes = 64;
-  for (int at = 0; at < bytes; at += kFetchBytes)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(from) + at));
-}
-
 // One thread's 16 bytes, or zeros, without passing through registers.
 __device__ inline void copy_async(uint32_t to, const void* from, bool present) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0) : "memory");

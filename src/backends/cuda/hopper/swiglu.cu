@@ -47,48 +47,50 @@ class GatingEpilogue {
   const WarpPlace& place_;
 };
 
-// There is no room in shared memory for both inputs, so they are brought as far as the cache while the product runs.
+// A lane works through its share of the tile four rows at a time, and fetches both inputs one such step ahead.
 class GatedSlopeEpilogue {
  public:
   using Arguments = GatedArguments;
 
   __device__ GatedSlopeEpilogue(const Arguments& arguments, const WarpPlace& place) : args_(arguments), place_(place) {
-    const int64_t row = place.row + lane();
-    const int bytes = 2 * min(kTileCols, args_.hidden - place.col);
-    if (row >= place.shape.m) return;
-    prefetch_bytes(args_.gate_up + 2 * row * args_.hidden + place.col, bytes);
-    prefetch_bytes(args_.gate_up + (2 * row + 1) * args_.hidden + place.col, bytes);
+    fetch(0);
   }
   __device__ float2 adjust(float2 sums, int /*quarter*/, int /*col*/) const { return sums; }
   __device__ void end() const {}
 
   __device__ void finish(int piece) const {
-    constexpr int kAtOnce = 4;
-    const int col = place_.col + piece * kPieceCols + lane() % 8 * kPack;
 #pragma unroll 1
-    for (int first = 0; first < 8; first += kAtOnce) {
-      const int row = place_.row + lane() / 8 * 8 + first;
-      const int rows = col < args_.hidden ? place_.shape.m - row : 0;
-      const auto at = [&](int i, int half) { return (2 * int64_t{row + i} + half) * args_.hidden + col; };
-      Pack<Bf16> gate[kAtOnce] = {};
-      Pack<Bf16> up[kAtOnce] = {};
+    for (int step = 2 * piece; step < 2 * piece + 2; ++step) {
+      LaneRows inputs;  // a row's gate, then its partner
+      await_copies();
+      read_piece(inputs, place_.room + kPieceBytes);
+      if (step + 1 < 2 * kPieces) fetch(step + 1);
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        if (i < rows) copy_pack(gate[i], pack_at(args_.gate_up + at(i, 0)));
-        if (i < rows) copy_pack(up[i], pack_at(args_.gate_up + at(i, 1)));
-      }
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        const Floats d_out = widen(load_shared(lane_address(place_.room, first + i)));
-        const Pack<Bf16> d_gate = cast<Bf16>(times_slope<Bf16, kGate>(times(d_out, widen(up[i])), widen(gate[i])));
-        const Pack<Bf16> d_up = cast<Bf16>(times(activated<Bf16, kGate>(widen(gate[i])), d_out));
-        if (i < rows) copy_pack(pack_at(args_.result + at(i, 0)), d_gate);
-        if (i < rows) copy_pack(pack_at(args_.result + at(i, 1)), d_up);
+      for (int i = 0; i < 8; i += 2) {
+        const Floats d_out = widen(load_shared(lane_address(place_.room, step % 2 * 4 + i / 2)));
+        const Floats gate = widen(inputs[i]);
+        const Pack<Bf16> d_gate = cast<Bf16>(times_slope<Bf16, kGate>(times(d_out, widen(inputs[i + 1])), gate));
+        const Pack<Bf16> d_up = cast<Bf16>(times(activated<Bf16, kGate>(gate), d_out));
+        if (has(step, i)) copy_pack(pack_at(args_.result + element(step, i)), d_gate);
+        if (has(step, i)) copy_pack(pack_at(args_.result + element(step, i + 1)), d_up);
       }
     }
   }
 
  private:
+  __device__ int row(int step) const { return place_.row + lane() / 8 * 8 + step % 2 * 4; }
+  __device__ int col(int step) const { return place_.col + step / 2 * kPieceCols + lane() % 8 * kPack; }
+  __device__ bool has(int step, int i) const { return row(step) + i / 2 < place_.shape.m && col(step) < args_.hidden; }
+  __device__ int64_t element(int step, int i) const { return (2 * int64_t{row(step)} + i) * args_.hidden + col(step); }
+
+  __device__ void fetch(int step) const {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      copy_async(lane_address(place_.room + kPieceBytes, i), args_.gate_up + (has(step, i) ? element(step, i) : 0),
+                 has(step, i));
+    }
+  }
+
   const Arguments& args_;
   const WarpPlace& place_;
 };

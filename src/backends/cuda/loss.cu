@@ -35,9 +35,9 @@ struct Softmax {
 #pragma unroll
       for (float& value : z.at) value = capped(value);
     }
-    if (col + kPack > shape.vocab) {
+    if (col + kPack > static_cast<int>(shape.vocab)) {
 #pragma unroll
-      for (int j = 0; j < kPack; ++j) z[j] = col + j < shape.vocab ? z[j] : -INFINITY;
+      for (int j = 0; j < kPack; ++j) z[j] = col + j < static_cast<int>(shape.vocab) ? z[j] : -INFINITY;
     }
     return z;
   }
@@ -47,7 +47,7 @@ struct Softmax {
     Floats d;
 #pragma unroll
     for (int j = 0; j < kPack; ++j) d[j] = row.scale * exp_for<T>(z[j] - row.log_sum);
-    if (row.target / kPack == col / kPack || row.top / kPack == col / kPack) {
+    if (static_cast<unsigned>(row.target - col) < kPack || static_cast<unsigned>(row.top - col) < kPack) {
 #pragma unroll
       for (int j = 0; j < kPack; ++j) {
         if (col + j == row.target) d[j] -= row.scale;
@@ -65,10 +65,11 @@ struct Softmax {
   __device__ void operator()(const Spot& spot, Floats (&result)[kStripRows], Floats* /*sums*/) const {
     Pack<T> loaded[kStripRows];
     spot.load_rows(loaded, logits);
+    RowSummary rows[kStripRows];
 #pragma unroll
-    for (int i = 0; i < kStripRows; ++i) {
-      if (spot.count(i) > 0) result[i] = gradient(loaded[i], static_cast<int>(spot.col), summaries[spot.row + i]);
-    }
+    for (int i = 0; i < kStripRows; ++i) rows[i] = summaries[min(spot.row + i, spot.rows - 1)];
+#pragma unroll
+    for (int i = 0; i < kStripRows; ++i) result[i] = gradient(loaded[i], static_cast<int>(spot.col), rows[i]);
   }
 };
 

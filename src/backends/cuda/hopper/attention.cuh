@@ -64,7 +64,7 @@ __device__ inline void start_mixing(Sums& sums, Rounded& weights, uint32_t other
   commit_products();
 }
 
-// A ring of stages of two tiles each. Thread 0 refills a stage one turn after its use, so that it seldom waits.
+// A ring of stages of two tiles each. One thread refills a stage one turn after its use, so that it seldom waits.
 template <int kStages>
 class TileStream {
  public:
@@ -81,7 +81,7 @@ class TileStream {
   // `fetch(turn)` starts that turn's copies.
   template <class Fetch>
   __device__ void start(Fetch fetch) const {
-    if (threadIdx.x == 0) {
+    if (feeds_ && elected()) {
       for (int turn = 0; turn < kStages; ++turn) {
         filled(turn).init(1);
         emptied(turn).init(warps_per_block());
@@ -96,7 +96,7 @@ class TileStream {
 
   template <class Fetch>
   __device__ void refill(int turn, Fetch fetch) const {
-    if (threadIdx.x == 0 && turn > 0 && turn - 1 + kStages < turns_) {
+    if (feeds_ && turn > 0 && turn - 1 + kStages < turns_ && elected()) {
       emptied(turn - 1).wait(parity(turn - 1));
       fetch(turn - 1 + kStages);
     }
@@ -113,6 +113,7 @@ class TileStream {
 
   uint32_t tiles_, barriers_;
   int turns_;
+  bool feeds_ = uniform_warp() == 0;
 };
 
 struct AttentionShape {
@@ -143,6 +144,47 @@ struct Assignment {
   }
 };
 
+// A block of two warpgroups that own neighbouring tiles of queries and share each tile of keys and values. Where a
+// sequence has an odd number of tiles, the last warpgroup works on whatever lies there and writes nothing.
+struct QueryBlock : Assignment {
+  static constexpr int kTeams = 2;
+  int team, first_tile, turns, own_tile, first_row, key_col, value_col;
+
+  __device__ explicit QueryBlock(const AttentionShape& shape)
+      : Assignment(shape.sequences, shape.queries),
+        team(uniform_warp() / 4),
+        first_tile((ranks - 1 - rank) * kTeams),
+        turns(min(first_tile + kTeams, shape.length / kTile)),
+        own_tile(min(first_tile + team, turns - 1)),
+        first_row(sequence * shape.length),
+        key_col(shape.key_col(head)),
+        value_col(key_col + shape.keys * kTile) {}
+
+  template <class AttentionOp>
+  static dim3 count_for(const AttentionOp& op) {
+    return dim3(op.sequences() * op.heads.queries * ceil_div(op.length, kTeams * kTile));
+  }
+
+  __device__ bool writes() const { return first_tile + team < turns; }
+  __device__ int own_row() const { return first_row + own_tile * kTile; }
+  __device__ int64_t tile_index(const AttentionShape& shape) const {
+    return (int64_t{sequence} * shape.queries + head) * (shape.length / kTile) + own_tile;
+  }
+
+  __device__ void fetch_own(uint32_t to, const CUtensorMap& map, Barrier arrived) const {
+    for (int i = 0; i < kTeams; ++i)
+      load_box(to + i * kTileBytes, map, head * kTile, first_row + (first_tile + i) * kTile, arrived);
+  }
+
+  // Turn 0 also waits for `own_bytes`.
+  template <class Stream>
+  __device__ void fetch_turn(const Stream& stream, const CUtensorMap& map, int turn, int own_bytes) const {
+    stream.filled(turn).arrive_expecting(2 * kTileBytes + (turn == 0 ? own_bytes : 0));
+    load_box(stream.tile(turn, 0), map, key_col, first_row + turn * kTile, stream.filled(turn));
+    load_box(stream.tile(turn, 1), map, value_col, first_row + turn * kTile, stream.filled(turn));
+  }
+};
+
 // By a warpgroup, into room that no product reads any longer. Each of a lane's two rows has its own factor.
 __device__ inline void stage_result(uint32_t room, const Sums& sums, float upper_factor, float lower_factor) {
 #pragma unroll
@@ -168,6 +210,19 @@ __device__ void write_piece(const Destination& to, uint32_t piece, int row, int 
   Quantiser quantiser(to.fp8);
   share.quantise<kFp8Type>(rows, quantiser);
   quantiser.report_maximum();
+}
+
+// By a whole QueryBlock, once its products have ended; `room` has two tiles.
+template <DType kFp8Type>
+__device__ void write_queries(const Destination& to, const QueryBlock& block, uint32_t room, const Sums& sums,
+                              float upper_factor, float lower_factor) {
+  room += block.team * kTileBytes;
+  __syncthreads();
+  stage_result(room, sums, upper_factor, lower_factor);
+  __syncthreads();
+  const int piece = warp() % 4 - 2 * block.team;  // a warp for each scheduler
+  if (!block.writes() || piece < 0 || piece > 1) return;
+  write_piece<kFp8Type>(to, room + piece * kPieceBytes, block.own_row() + piece * kPieceRows, block.head * kTile);
 }
 
 template <class... Parameters, class... Arguments>

@@ -43,32 +43,23 @@ __device__ void row_dots(float (&dots)[2], const Rounded& a, const Rounded& b) {
   for (float& dot : dots) dot = warp_reduce(dot, 4);
 }
 
-__global__ void __launch_bounds__(kWarpgroup, 3)
+__global__ void __launch_bounds__(QueryBlock::kTeams* kWarpgroup, 2)
     query_kernel(const __grid_constant__ CUtensorMap map, const __grid_constant__ CUtensorMap d_out_map,
                  const __grid_constant__ Arguments args) {
-  const AttentionShape& shape = args.shape;
-  const Assignment job(shape.sequences, shape.queries);
-  const int own_tile = job.ranks - 1 - job.rank;
-  const int first_row = job.sequence * shape.length;
-  const int own_row = first_row + own_tile * kTile;
-
+  const QueryBlock block(args.shape);
   const uint32_t own = shared_start() + Stream::kBytes;
-  const Stream stream(shared_start(), own + kOwnBytes, own_tile + 1);
-  const int key_col = shape.key_col(job.head);
+  const Stream stream(shared_start(), own + 2 * kOwnBytes, block.turns);
   const auto fetch = [&](int turn) {
-    stream.filled(turn).arrive_expecting(2 * kTileBytes + (turn == 0 ? kOwnBytes : 0));
-    if (turn == 0) load_box(own, map, job.head * kTile, own_row, stream.filled(turn));
-    if (turn == 0) load_box(own + kTileBytes, d_out_map, job.head * kTile, own_row, stream.filled(turn));
-    load_box(stream.tile(turn, 0), map, key_col, first_row + turn * kTile, stream.filled(turn));
-    load_box(stream.tile(turn, 1), map, key_col + shape.keys * kTile, first_row + turn * kTile, stream.filled(turn));
+    block.fetch_turn(stream, map, turn, 2 * kOwnBytes);
+    if (turn == 0) block.fetch_own(own, map, stream.filled(0));
+    if (turn == 0) block.fetch_own(own + kOwnBytes, d_out_map, stream.filled(0));
   };
-  const int64_t out_cols = shape.queries * kTile;
-  const int64_t tile_index = (int64_t{job.sequence} * shape.queries + job.head) * job.ranks + own_tile;
+  const int64_t out_cols = args.shape.queries * kTile;
+  const int64_t tile_index = block.tile_index(args.shape);
   Rounded d_out;
   Rounded out;
-
-  load_tile(d_out, args.d_out + own_row * out_cols + job.head * kTile, out_cols);
-  load_tile(out, args.out + own_row * out_cols + job.head * kTile, out_cols);
+  load_tile(d_out, args.d_out + block.own_row() * out_cols + block.head * kTile, out_cols);
+  load_tile(out, args.out + block.own_row() * out_cols + block.head * kTile, out_cols);
   const float shift[2] = {args.log_sum[tile_index * kTile + tile_row(0)] * kLog2E,
                           args.log_sum[tile_index * kTile + tile_row(1)] * kLog2E};
   stream.start(fetch);
@@ -76,25 +67,26 @@ __global__ void __launch_bounds__(kWarpgroup, 3)
   row_dots(expected, d_out, out);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    if (lane() % 4 == 0) args.notes[tile_index].shift[tile_row(half)] = shift[half];
-    if (lane() % 4 == 1) args.notes[tile_index].expected[tile_row(half)] = expected[half];
+    if (!block.writes() || lane() % 4 != 0) continue;
+    args.notes[tile_index].shift[tile_row(half)] = shift[half];
+    args.notes[tile_index].expected[tile_row(half)] = expected[half];
   }
 
   Sums d_queries = {};
   pin(d_queries);
 #pragma unroll 1
-  for (int turn = 0; turn <= own_tile; ++turn) {
+  for (int turn = 0; turn <= block.own_tile; ++turn) {
     Sums scores;
     Sums d_weights;
     stream.await(turn);
-    start_comparing(scores, own, stream.tile(turn, 0));
-    start_comparing(d_weights, own + kTileBytes, stream.tile(turn, 1));
+    start_comparing(scores, own + block.team * kTileBytes, stream.tile(turn, 0));
+    start_comparing(d_weights, own + kOwnBytes + block.team * kTileBytes, stream.tile(turn, 1));
     stream.refill(turn, fetch);
     await_products<1>();
     pin(scores);
 #pragma unroll
     for (int i = 0; i < 32; ++i) scores[i] = fast_exp2(fmaf(scores[i], kExponentScale, -shift[i / 2 % 2]));
-    if (turn == own_tile) {
+    if (turn == block.own_tile) {
 #pragma unroll
       for (int i = 0; i < 32; ++i) scores[i] = tile_col(i) <= tile_row(i / 2 % 2) ? scores[i] : 0;
     }
@@ -109,13 +101,7 @@ __global__ void __launch_bounds__(kWarpgroup, 3)
     stream.release(turn);
   }
   pin(d_queries);
-
-  __syncthreads();
-  stage_result(stream.tile(0, 0), d_queries, kScoreScale, kScoreScale);
-  __syncthreads();
-  if (warp() >= 2) return;
-  write_piece<DType::e5m2>(args.d_qkv, stream.tile(0, 0) + warp() * kPieceBytes, own_row + warp() * kPieceRows,
-                           job.head * kTile);
+  write_queries<DType::e5m2>(args.d_qkv, block, stream.tile(0, 0), d_queries, kScoreScale, kScoreScale);
 }
 
 constexpr int kNotesBytes = 3 * sizeof(QueryNotes);
@@ -219,7 +205,9 @@ void attend_backward(const AttentionBackward& op, Context& context) {
                        Destination::of(op.d_qkv, op.also, scratch)};
   const CUtensorMap map = tensor_map(op.qkv, kTile);
   const CUtensorMap d_out_map = tensor_map(op.d_out, kTile);
-  launch_tiles(context, query_kernel, {dim3(tiles * op.heads.queries), kWarpgroup, kStreamBytes}, map, d_out_map, args);
+  launch_tiles(context, query_kernel,
+               {QueryBlock::count_for(op), QueryBlock::kTeams * kWarpgroup, kStreamBytes + kOwnBytes}, map, d_out_map,
+               args);
   launch_tiles(context, key_value_kernel, {dim3(tiles * op.heads.keys), kWarpgroup, kStreamBytes + kNotesBytes}, map,
                d_out_map, args);
   args.d_qkv.finish(context, op.also);

@@ -6,7 +6,7 @@
 namespace lmsmith::cuda::hopper {
 namespace {
 
-constexpr int kTeams = 2;
+constexpr int kTeams = QueryBlock::kTeams;
 constexpr int kOwnBytes = kTeams * kTileBytes;
 using Stream = TileStream<4>;
 
@@ -40,39 +40,26 @@ struct Softmax {
 __global__ void __launch_bounds__(kTeams* kWarpgroup, 2)
     forward_kernel(const __grid_constant__ CUtensorMap map, const AttentionShape shape, float* log_sum,
                    const __grid_constant__ Destination out) {
-  const Assignment job(shape.sequences, shape.queries);
-  const int team = uniform_warp() / 4;
-  const int first_tile = (job.ranks - 1 - job.rank) * kTeams;
-  const int turns = min(first_tile + kTeams, shape.length / kTile);
-  const int own_tile =
-      min(first_tile + team, turns - 1);  // a team past the end works on what lies there, and writes nothing
-  const int first_row = job.sequence * shape.length;
-  const int own_row = first_row + own_tile * kTile;
-
+  const QueryBlock block(shape);
   const uint32_t own = shared_start() + Stream::kBytes;
-  const Stream stream(shared_start(), own + kOwnBytes, turns);
-  const int key_col = shape.key_col(job.head);
+  const Stream stream(shared_start(), own + kOwnBytes, block.turns);
   const auto fetch = [&](int turn) {
-    stream.filled(turn).arrive_expecting(2 * kTileBytes + (turn == 0 ? kOwnBytes : 0));
-    for (int i = 0; turn == 0 && i < kTeams; ++i) {
-      load_box(own + i * kTileBytes, map, job.head * kTile, first_row + (first_tile + i) * kTile, stream.filled(turn));
-    }
-    load_box(stream.tile(turn, 0), map, key_col, first_row + turn * kTile, stream.filled(turn));
-    load_box(stream.tile(turn, 1), map, key_col + shape.keys * kTile, first_row + turn * kTile, stream.filled(turn));
+    block.fetch_turn(stream, map, turn, kOwnBytes);
+    if (turn == 0) block.fetch_own(own, map, stream.filled(0));
   };
   stream.start(fetch);
 
   Sums mixed = {};
   Softmax softmax;
 #pragma unroll 1
-  for (int turn = 0; turn <= own_tile; ++turn) {
+  for (int turn = 0; turn <= block.own_tile; ++turn) {
     Sums scores;
     stream.await(turn);
-    start_comparing(scores, own + team * kTileBytes, stream.tile(turn, 0));
+    start_comparing(scores, own + block.team * kTileBytes, stream.tile(turn, 0));
     stream.refill(turn, fetch);
     await_products<0>();
     pin(scores);
-    if (turn == own_tile) {
+    if (turn == block.own_tile) {
 #pragma unroll
       for (int i = 0; i < 32; ++i) scores[i] = tile_col(i) <= tile_row(i / 2 % 2) ? scores[i] : -INFINITY;
     }
@@ -86,21 +73,14 @@ __global__ void __launch_bounds__(kTeams* kWarpgroup, 2)
     stream.release(turn);
   }
 
-  const bool writes = first_tile + team < turns;
-  float* own_log_sum = log_sum + (int64_t{job.sequence} * shape.queries + job.head) * shape.length + own_tile * kTile;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     softmax.sum[half] = warp_reduce(softmax.sum[half], 4);
-    if (writes && lane() % 4 == 0)
-      own_log_sum[tile_row(half)] = softmax.top[half] * kScoreScale + __logf(softmax.sum[half]);
+    if (!block.writes() || lane() % 4 != 0) continue;
+    log_sum[block.tile_index(shape) * kTile + tile_row(half)] =
+        softmax.top[half] * kScoreScale + __logf(softmax.sum[half]);
   }
-  __syncthreads();
-  const uint32_t room = stream.tile(0, team);
-  stage_result(room, mixed, 1 / softmax.sum[0], 1 / softmax.sum[1]);
-  __syncthreads();
-  const int piece = warp() % 4;
-  if (writes && piece < 2)
-    write_piece<DType::e4m3>(out, room + piece * kPieceBytes, own_row + piece * kPieceRows, job.head * kTile);
+  write_queries<DType::e4m3>(out, block, stream.tile(0, 0), mixed, 1 / softmax.sum[0], 1 / softmax.sum[1]);
 }
 
 }  // namespace
@@ -108,10 +88,10 @@ __global__ void __launch_bounds__(kTeams* kWarpgroup, 2)
 void attend(const Attention& op, Context& context) {
   ScratchPieces scratch(context);
   const Destination out = Destination::of(op.out, op.also, scratch);
-  const dim3 blocks(op.sequences() * op.heads.queries * ceil_div(op.length, kTeams * kTile));
-  launch_tiles(context, forward_kernel,
-               {blocks, kTeams * kWarpgroup, 1024 + Stream::kBytes + kOwnBytes + Stream::kBarrierBytes},
-               tensor_map(op.qkv, kTile), AttentionShape::of(op), op.log_sum.data<float>(), out);
+  launch_tiles(
+      context, forward_kernel,
+      {QueryBlock::count_for(op), kTeams * kWarpgroup, 1024 + Stream::kBytes + kOwnBytes + Stream::kBarrierBytes},
+      tensor_map(op.qkv, kTile), AttentionShape::of(op), op.log_sum.data<float>(), out);
   out.finish(context, op.also);
 }
 

@@ -202,7 +202,7 @@ __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(3 * kWarpgroup, 1)
   sync_cluster();
   if (const int warp = uniform_warp(); warp < 4) {
     give_up_registers<24>();
-    if (threadIdx.x == 0) feed<kInputs>(ring, a, b, shape);
+    if (warp == 0 && elected()) feed<kInputs>(ring, a, b, shape);
   } else {
     claim_registers<240>();
     compute<kInputs, Epilogue>(ring, warp - 4, shape, arguments);

@@ -35,7 +35,10 @@ class LayerEpilogue {
       const bool present = kForward && args_.bias != nullptr && col < place.shape.n;
       bias_[piece] = present ? *reinterpret_cast<const uint32_t*>(args_.bias + col) : 0;
     }
-    fetch_other(0);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (has_other()) fetch_other(0, i);
+    }
   }
 
   __device__ float2 adjust(float2 sums, int quarter, int col) {
@@ -46,18 +49,11 @@ class LayerEpilogue {
   }
 
   __device__ void finish(int piece) {
+    const LaneShare share = place_.share(args_.result, piece);
+    if (has_other()) await_copies();
+    if (kActivates || has_other()) transform(share, piece);
     LaneRows rows;
     read_piece(rows, place_.room);
-    const LaneShare share = place_.share(args_.result, piece);
-    if constexpr (kActivates) share.store(args_.before, rows);
-    if (has_other()) await_copies();
-    if (kActivates || has_other()) {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        rows[i] = result_of(rows[i], kActivates ? rows[i] : load_shared(lane_address(place_.room + kPieceBytes, i)));
-      }
-    }
-    if (piece + 1 < kPieces) fetch_other(piece + 1);
     share.store(args_.result.values, rows);
     if constexpr (kSlopes) share.sum_columns(rows);
     if constexpr (kQuantises) share.quantise<kForward ? DType::e4m3 : DType::e5m2>(rows, quantiser_);
@@ -74,14 +70,34 @@ class LayerEpilogue {
 
   __device__ bool has_other() const { return kSlopes || (!kActivates && args_.other != nullptr); }
 
+  __device__ uint32_t other_slot(int i) const { return lane_address(place_.room + kPieceBytes, i); }
+
   // Each lane fetches what it alone will read, a piece ahead.
-  __device__ void fetch_other(int piece) const {
-    if (!has_other()) return;
+  __device__ void fetch_other(int piece, int i) const {
     const LaneShare share = place_.share(args_.result, piece);
+    copy_async(other_slot(i), args_.other + (share.has(i) ? share.element(i) : 0), share.has(i));
+  }
+
+  // In place and as a loop, which keeps it small in both registers and code.
+  __device__ void transform(const LaneShare& share, int piece) const {
+    constexpr int kAtOnce = 4;
+#pragma unroll 1
+    for (int first = 0; first < 8; first += kAtOnce) {
+      Pack<Bf16> product[kAtOnce];
+      Pack<Bf16> other[kAtOnce] = {};
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      copy_async(lane_address(place_.room + kPieceBytes, i), args_.other + (share.has(i) ? share.element(i) : 0),
-                 share.has(i));
+      for (int i = 0; i < kAtOnce; ++i) {
+        product[i] = load_shared(lane_address(place_.room, first + i));
+        if constexpr (!kActivates) other[i] = load_shared(other_slot(first + i));
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (kActivates && args_.before != nullptr) share.store(args_.before, first + i, product[i]);
+        if (!kActivates && piece + 1 < kPieces) fetch_other(piece + 1, first + i);
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i)
+        store_shared(lane_address(place_.room, first + i), result_of(product[i], other[i]));
     }
   }
 

@@ -54,12 +54,13 @@ class LaneShare {
   __device__ int64_t element(int i) const { return int64_t{row_} * to_.cols + col_ + int64_t{i} * to_.cols; }
 
   // To any matrix of the destination's shape.
+  __device__ void store(Bf16* matrix, int i, const Pack<Bf16>& row) const {
+    if (has(i)) copy_pack(*reinterpret_cast<Pack<Bf16>*>(matrix + element(i)), row);
+  }
   __device__ void store(Bf16* matrix, const LaneRows& rows) const {
     if (matrix == nullptr) return;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      if (has(i)) copy_pack(*reinterpret_cast<Pack<Bf16>*>(matrix + element(i)), rows[i]);
-    }
+    for (int i = 0; i < 8; ++i) store(matrix, i, rows[i]);
   }
 
   // Rows past the end must be zeros.

@@ -19,6 +19,13 @@ __device__ inline uint32_t shared_start() {
 // The compiler then knows that all lanes agree, and keeps what follows from it in uniform registers.
 __device__ inline int uniform_warp() { return __shfl_sync(kAllLanes, warp(), 0); }
 
+// True in one lane of a whole warp. Unlike a test of the lane's number, it lets the copy engine be driven in line.
+__device__ inline bool elected() {
+  uint32_t chosen = 0;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one; }" : "=r"(chosen));
+  return chosen != 0;
+}
+
 // A barrier in shared memory, which counts arrivals and the copy engine's bytes.
 struct Barrier {
   uint32_t address;
@@ -104,6 +111,12 @@ __device__ inline Pack<Bf16> load_shared(uint32_t from) {
                : "r"(from)
                : "memory");
   return pack;
+}
+
+__device__ inline void store_shared(uint32_t to, const Pack<Bf16>& pack) {
+  const auto& words = reinterpret_cast<const uint4&>(pack);
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(words.x), "r"(words.y), "r"(words.z),
+               "r"(words.w));
 }
 
 __device__ inline float2 load_shared_pair(uint32_t from) {

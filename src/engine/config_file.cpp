@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "core/fail.h"
+#include "core/log.h"
 #include "core/portable.h"
 #include "engine/settings.h"
 
@@ -93,8 +94,10 @@ toml::table parse(const fs::path& path) {
 }  // namespace
 
 TrainOptions read_config_file(const fs::path& path) {
+  const toml::table table = parse(path);
+  if (table.empty()) warn("{} sets nothing", path.string());
   TrainOptions options;
-  for (const auto& entry : parse(path)) {
+  for (const auto& entry : table) {
     const toml::node& node = entry.second;
     const std::string_view key = entry.first.str();
     const std::string place = fmt::format("{} line {}", path.string(), node.source().begin.line);

@@ -132,6 +132,31 @@ TEST_F(Commands, TrainRefusesBadInputBeforeWritingAnything) {
   }
 }
 
+TEST_F(Commands, ABadTokenDeepInALargeShardCostsNoEarlierStep) {
+  constexpr int32_t kTokens = 70'000'000;  // too many to check at the start, though the file is mostly a hole
+  std::array<int32_t, 256 + 300> start{20240520, 1, kTokens};
+  start.back() = 50257;  // token 598, which step 5 is the first to read
+  const fs::path shard = folder_.write("big.bin", {reinterpret_cast<const char*>(start.data()), sizeof start});
+  fs::resize_file(shard, 1024 + int64_t{2} * kTokens);
+  const Outcome outcome = train("run", "--data big.bin --no-shuffle --val-fraction 0 --width 4", 2);
+  EXPECT_THAT(outcome.err, AllOf(HasSubstr("big.bin"), HasSubstr("50257"), HasSubstr("598")));
+  EXPECT_EQ(metric("run").size(), 4);
+  EXPECT_TRUE(fs::exists(checkpoint("run", 4)));
+}
+
+TEST_F(Commands, OnePassOfOverTwoBillionLogitsMatchesFourOnCuda) {
+  if (!has_gpu()) GTEST_SKIP() << "there is no GPU";
+  folder_.write("long.txt", made_up_text(60000));
+  const std::string flags =
+      "--data long.txt --device cuda --precision bf16 --layers 1 --vocab 50257 --seq 1024 --batch 48 --steps 3 ";
+  const std::string whole = training("one", flags + "--micro-batch 48 --head-chunk 49152");
+  if (Process(folder_, whole + " --dry-run").finish().status == 2) GTEST_SKIP() << "the GPU is too small";
+  run(whole);
+  train("four", flags + "--micro-batch 12");
+  expect_close("one", "four", 2e-3);
+  EXPECT_THAT(metric("one", "grad_norm"), testing::Pointwise(testing::DoubleNear(0.02), metric("four", "grad_norm")));
+}
+
 TEST_F(Commands, OneWindowOfDataRepeatsAndIsNeverPadded) {
   folder_.write("window.txt", made_up_text(33));
   EXPECT_THAT(train("run", "--data window.txt --val-fraction 0 --steps 2").err, HasSubstr("repeats"));

@@ -52,7 +52,7 @@ void show_result(const TrainResult& result, const std::string& out, bool json) {
                 {"checkpoint", result.checkpoint.string()}});
     return;
   }
-  std::string line = finished ? fmt::format("finished {} steps", result.step)
+  std::string line = finished ? fmt::format("finished {} step{}", result.step, result.step == 1 ? "" : "s")
                               : fmt::format("stopped after step {} of {}", result.step, result.steps);
   if (result.skipped > 0) line += fmt::format(" ({} skipped)", result.skipped);
   if (result.loss) line += fmt::format(", loss {:.4f}", *result.loss);

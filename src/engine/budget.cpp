@@ -12,7 +12,7 @@ namespace lmsmith {
 namespace {
 
 // What is taken after the plan is made: kernels that load on first use, graphs, and the libraries' own buffers.
-constexpr int64_t kLaterOnGpu = 192 * kMiB;
+constexpr int64_t kLaterOnGpu = 96 * kMiB;
 constexpr int64_t kLaterOnCpu = 48 * kMiB;
 constexpr int64_t kAssumedReserve = 768 * kMiB;
 

@@ -56,6 +56,11 @@ class Search {
     return std::move(best_);
   }
 
+  // The host may be too small for the leanest plan, and yet not be needed at all.
+  bool possible() const {
+    return std::ranges::any_of(offloads_, [&](Offload offload) { return budget_.holds(leanest(offload)); });
+  }
+
   StepProgram leanest() const { return leanest(offloads_.back()); }
 
  private:
@@ -112,7 +117,7 @@ class Search {
 std::vector<std::string> remedies(const StepConfig& config, const FitRequest& request, const Budget& budget,
                                   const Target& target) {
   const auto fits = [&](const StepConfig& changed, const FitRequest& asked) {
-    return budget.holds(Search(changed, asked, budget, target).leanest());
+    return Search(changed, asked, budget, target).possible();
   };
   std::vector<std::string> found;
   if (const FitRequest free; fits(config, free)) {
@@ -125,9 +130,12 @@ std::vector<std::string> remedies(const StepConfig& config, const FitRequest& re
   StepConfig changed = config;
   changed.precision = Precision::bf16;
   if (storage_type(config.precision) == DType::f32 && fits(changed, request)) found.emplace_back("--precision bf16");
-  changed = config;
-  changed.optimizer.kind = OptimizerKind::muon;
-  if (config.optimizer.kind == OptimizerKind::adamw && fits(changed, request)) found.emplace_back("--opt muon");
+  for (const OptimizerKind leaner : {OptimizerKind::muon, OptimizerKind::sr4}) {
+    if (config.optimizer.kind != OptimizerKind::adamw) break;
+    changed = config;
+    changed.optimizer.kind = leaner;
+    if (fits(changed, request)) found.push_back(fmt::format("--opt {}", name_of(leaner)));
+  }
   for (changed = config; config.sharing.ranks > 1 && ++changed.sharing.zero <= 2;) {
     if (fits(changed, request)) found.push_back(fmt::format("--zero {}", changed.sharing.zero));
   }

@@ -140,7 +140,7 @@ class Trainer {
             .grad_norm = outcome.grad_norm,
             .tokens = progress_.tokens,
             .ms = 1e3 * seconds,
-            .tok_per_s = static_cast<double>(request.counted_tokens) / seconds,
+            .tok_per_s = static_cast<double>(batch * recipe_.step.seq) / seconds,
             .skipped = !outcome.finite};
   }
 

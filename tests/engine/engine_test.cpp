@@ -149,7 +149,7 @@ TEST(Fit, ARefusalNamesWhatWouldFit) {
   EXPECT_THAT(fit, Refuses("needs at least", "1.56 GiB", "--precision bf16", "--memory-limit"));
   budget.device = 2200 * kMiB;
   budget.host = 100 * kMiB;
-  EXPECT_THAT(fit, Refuses("host has 100"));
+  EXPECT_THAT(fit, Refuses("host has 100", "--opt sr4"));
 }
 
 TEST(Defaults, GrowWithTheDataAndTheDevice) {

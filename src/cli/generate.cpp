@@ -53,7 +53,7 @@ Request parse(Flags& flags) {
 }
 
 Tokenizer tokenizer_for(const Request& request, const Model& model) {
-  const Tokenizer tokenizer = request.tokenizer ? Tokenizer::load(*request.tokenizer) : model.tokenizer.with_files();
+  Tokenizer tokenizer = request.tokenizer ? Tokenizer::load(*request.tokenizer) : model.tokenizer.with_files();
   if (!tokenizer.can_decode()) {
     refuse("{} has no tokenizer, so its ids have no text; give the one that made its data with --tokenizer",
            request.model);

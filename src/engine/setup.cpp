@@ -36,7 +36,7 @@ Tokenizer choose_tokenizer(TrainOptions& o, const std::optional<Model>& start, b
   if (start && (resuming || !o.tokenizer)) return usable(start->tokenizer);
   if (!o.tokenizer && implied) return usable(*implied);
   if (!o.tokenizer) o.tokenizer = o.model && o.model->starts_with("gpt2-") ? "gpt2" : "bytes";
-  const Tokenizer named = usable(o.tokenizer == "gpt2" ? Tokenizer::gpt2_ids() : Tokenizer::load(*o.tokenizer));
+  Tokenizer named = usable(o.tokenizer == "gpt2" ? Tokenizer::gpt2_ids() : Tokenizer::load(*o.tokenizer));
   if (!start || !start->tokenizer.can_decode()) return named;
   if (start->tokenizer.fingerprint() != named.fingerprint()) {
     refuse("--tokenizer {} is not the one that {} was trained with ({}); leave it out", *o.tokenizer,

@@ -98,7 +98,7 @@ class Trainer {
       ranks_.set_step(number);
       StepMetrics metrics = take_step(pauses);
       unsaved_ = false;
-      const bool best = validates && validate(metrics);
+      const bool best = validates && validation_ && validate(*validation_, metrics);
       if (record_) record_->journal.add(metrics);
       monitor_.add(metrics);
       const std::optional<Ending> ending = ending_after(metrics, hooks);
@@ -145,7 +145,7 @@ class Trainer {
   }
 
   // Returns whether these are the best weights so far.
-  bool validate(StepMetrics& metrics) {
+  bool validate(const EvalLoader& loader, StepMetrics& metrics) {
     const Stopwatch watch;
     ProgressBar bar("validate", 1);
     bool whole = true;
@@ -154,7 +154,7 @@ class Trainer {
       whole = os::StopSignals::request() == os::StopRequest::none || watch.seconds() < kLongestWaitToStop;
       return whole;
     };
-    const Score own = score_text(step_.scorer(), validation_.value(), carries_on, ranks_.rank(), ranks_.count());
+    const Score own = score_text(step_.scorer(), loader, carries_on, ranks_.rank(), ranks_.count());
     const Score score = ranks_.sum_of(own);
     if (ranks_.sum_of(whole ? 0 : 1) > 0 || score.counted.tokens == 0) return false;
     progress_.val_loss = metrics.val_loss = score.loss();

@@ -43,8 +43,7 @@ void print_text(const fs::path& path, const Tokenizer& tokenizer, bool json) {
     if (word.empty()) continue;
     ++count;
     Token id = -1;
-    const char* const end = word.data() + word.size();
-    if (std::from_chars(word.data(), end, id).ptr != end || id < 0 || id >= tokenizer.size())
+    if (std::from_chars(word.begin(), word.end(), id).ptr != word.end() || id < 0 || id >= tokenizer.size())
       refuse("{}: word {} is '{}'; give ids from 0 to {}, parted by spaces", stream->name(), count, word,
              tokenizer.size() - 1);
     text += tokenizer.bytes_of(id);

@@ -156,7 +156,7 @@ bool BlockReader::next_ids(Block& block) {
   const int64_t end = stream_->position() + std::ssize(bytes);
   if (bytes.size() < kBlockBytes || end > header.file_size()) header.check_file_size(end, block.source);
   block.ids.resize(bytes.size() / header.width);
-  unpack_ids(bytes.data(), header.width, block.ids);
+  unpack_ids(bytes, header.width, block.ids);
   const int64_t first = (stream_->position() - BinHeader::kBytes) / header.width;
   check_ids(block.ids, tokenizer_.size(), block.source, first, header.width, BinHeader::kBytes);
   stream_->skip(bytes.size());

@@ -36,7 +36,7 @@ class EncodingWorker : public BlockWorker {
       for (const Token id : ids_) tally_.bytes += job_.tokenizer.text_length(id);
       return;
     }
-    if (!encoder_) encoder_.emplace(job_.tokenizer, job_.expected_bytes);
+    if (!encoder_) encoder_ = std::make_unique<Encoder>(job_.tokenizer, job_.expected_bytes);
     const int64_t lacked_before = encoder_->lacking_bytes();
     if (block.content == Content::text) {
       add_text(block.bytes, block.opens_file);
@@ -94,7 +94,7 @@ class EncodingWorker : public BlockWorker {
 
   Job& job_;
   Special special_;
-  std::optional<Encoder> encoder_;
+  std::unique_ptr<Encoder> encoder_;
   std::optional<Tokenizer> for_completions_;
   std::optional<Tokenizer> for_chat_;
 

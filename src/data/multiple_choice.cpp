@@ -34,7 +34,7 @@ std::vector<ChoiceItem> read_binary(Stream& stream, int64_t vocab) {
     if (bytes.size() < 2 * count)
       refuse("{} is truncated at byte {}; copy it again", stream.name(), stream.position() + std::ssize(bytes));
     std::vector<Token> words(count);
-    unpack_ids(bytes.data(), 2, words);
+    unpack_ids(bytes, 2, words);
     stream.skip(2 * count);
     return words;
   };

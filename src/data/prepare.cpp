@@ -32,7 +32,7 @@ class ShardWriter {
     while (!ids.empty()) {
       const ShardHeader before{width_, tokens_ % shard_tokens_};
       const int64_t count = std::min<int64_t>(std::ssize(ids), shard_tokens_ - before.tokens);
-      if (before.tokens == 0) file_.emplace(path_of(tokens_ / shard_tokens_), Mode::update);
+      if (!file_ || before.tokens == 0) file_.emplace(path_of(tokens_ / shard_tokens_), Mode::update);
       pack_ids(ids.first(count), width_, bytes_);
       file_->write_at(before.file_size(), bytes_.data(), std::ssize(bytes_));
       tokens_ += count;

@@ -14,10 +14,10 @@ namespace {
 constexpr int32_t version_of(int width) { return width == 2 ? 1 : 7; }
 
 template <class Stored>
-void unpack(const char* bytes, std::span<Token> out) {
+void unpack(std::string_view bytes, std::span<Token> out) {
   for (size_t i = 0; i < out.size(); ++i) {
     Stored id = 0;
-    std::memcpy(&id, bytes + i * sizeof id, sizeof id);
+    std::memcpy(&id, &bytes[i * sizeof id], sizeof id);
     out[i] = id;
   }
 }
@@ -68,7 +68,7 @@ void ShardHeader::check_file_size(int64_t size, const std::string& name) const {
       name, size < file_size() ? "truncated" : "too long", size, tokens, file_size());
 }
 
-void unpack_ids(const char* bytes, int width, std::span<Token> out) {
+void unpack_ids(std::string_view bytes, int width, std::span<Token> out) {
   if (width == 1) unpack<uint8_t>(bytes, out);
   if (width == 2) unpack<uint16_t>(bytes, out);
   if (width == 4) unpack<int32_t>(bytes, out);
@@ -117,7 +117,7 @@ void Shard::read(int64_t first, std::span<Token> out, int64_t vocab) const {
     fail("{} has {} tokens, but {} were asked for from {} on", path_.string(), size_, out.size(), first);
   std::string bytes(out.size() * width_, '\0');
   file_->read_at(offset_ + first * width_, bytes.data(), std::ssize(bytes));
-  unpack_ids(bytes.data(), width_, out);
+  unpack_ids(bytes, width_, out);
   check_ids(out, vocab, path_.native(), first, width_, offset_);
 }
 

@@ -24,7 +24,7 @@ struct ShardHeader {
 };
 
 // Ids of 1, 2 or 4 bytes each.
-void unpack_ids(const char* bytes, int width, std::span<Token> out);
+void unpack_ids(std::string_view bytes, int width, std::span<Token> out);
 void pack_ids(std::span<const Token> ids, int width, std::string& out);
 
 // `ids` are those from token `first` on of a file whose tokens start at byte `offset`.

@@ -27,7 +27,7 @@ struct BinHeader {
   // Of a file that starts with these bytes; what they do not reach is 0.
   static BinHeader peek(std::string_view bytes) {
     BinHeader header;
-    std::copy_n(bytes.data(), std::min<int64_t>(std::ssize(bytes), kBytes), reinterpret_cast<char*>(&header));
+    bytes.copy(reinterpret_cast<char*>(&header), kBytes);
     return header;
   }
   std::string_view bytes() const { return {reinterpret_cast<const char*>(this), kBytes}; }

@@ -58,7 +58,7 @@ void attend(const SparseAttention& op) {
       const int64_t index = index_of(layer, row, head);
       layer.choices.data<Choice>()[index] = chooser.choice;
       const std::vector<int64_t> positions = positions_in(chooser.choice, t);
-      double top = -INFINITY;
+      double top = -HUGE_VAL;
       double sum = 0;
       for (const int64_t s : positions) top = std::max(top, score(s));
       for (const int64_t s : positions) sum += std::exp(score(s) - top);

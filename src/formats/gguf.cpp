@@ -67,7 +67,7 @@ GgufKeys keys_of(const Model& model, const Architecture& architecture, DType dty
   GgufKeys keys;
   keys.add_text("general.architecture", architecture.name);
   keys.add_count("general.file_type", dtype == DType::bf16 ? 32 : static_cast<int>(dtype == DType::f16));
-  keys.add_count(prefix + "context_length", c.context);
+  keys.add_count(prefix + "context_length", c.recurrent() ? 1 << 20 : c.context);  // llama.cpp stops there
   keys.add_count(prefix + "embedding_length", c.width);
   keys.add_count(prefix + "block_count", c.layers);
   keys.add_count(prefix + "feed_forward_length", c.hidden);

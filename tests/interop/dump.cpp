@@ -2,7 +2,8 @@
 //
 //   interop_dump MODEL FOLDER < ids
 //
-// FOLDER becomes a Hugging Face model whose weights are the gradients, and also gets outputs.safetensors.
+// FOLDER becomes a Hugging Face model whose weights are the gradients, and also gets outputs.safetensors. An RWKV
+// model's gradients go to gradients.pth in it instead.
 #include <iostream>
 #include <iterator>
 
@@ -32,7 +33,9 @@ void dump(const std::string& spec, const fs::path& folder, const std::vector<Tok
   const WeightSource gradients = [&](const Parameter& parameter, float* values) {
     step.executable().read(parameter.in(step.parameters().gradients), values);
   };
-  export_model({model.config, Tokenizer::bytes(), gradients}, "hf", folder, DType::f32);
+  const bool rwkv = model.config.recurrent();
+  export_model({model.config, Tokenizer::bytes(), gradients}, rwkv ? "rwkv" : "hf",
+               rwkv ? folder / "gradients.pth" : folder, DType::f32);
 
   SafetensorsWriter outputs(folder / "outputs.safetensors",
                             {{"loss", DType::f32, {}}, {"logits", DType::f32, {length, model.config.vocab}}});

@@ -241,7 +241,7 @@ std::map<Json, Json> listed_tokens(const fs::path& folder, const Json& vocab) {
   const auto read = [&](const char* file) { return fs::exists(folder / file) ? read_json(folder / file) : Json(); };
   std::map<Json, Json> tokens;
   const auto add_special = [&](const Json& id, const Json& text) { tokens[id] = added_token(id, text, true); };
-  if (const Json& id = member(vocab, kEndOfText.data()); !id.is_null()) add_special(id, kEndOfText);
+  if (const Json& id = member(vocab, std::string(kEndOfText).c_str()); !id.is_null()) add_special(id, kEndOfText);
   const Json older = read("added_tokens.json");
   for (const auto& item : older.items()) add_special(item.value(), item.key());
   const Json config = read("tokenizer_config.json");

@@ -12,7 +12,7 @@ constexpr auto kAscii = [] {
   std::array<CharClass, 128> classes{};
   for (int c = 0; c < 26; ++c) classes['a' + c] = classes['A' + c] = CharClass::letter;
   for (int c = '0'; c <= '9'; ++c) classes[c] = CharClass::number;
-  for (const int c : {' ', '\t', '\n', '\v', '\f', '\r'}) classes[c] = CharClass::space;
+  for (const unsigned char c : {' ', '\t', '\n', '\v', '\f', '\r'}) classes[c] = CharClass::space;
   return classes;
 }();
 

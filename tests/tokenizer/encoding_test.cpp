@@ -79,7 +79,7 @@ std::vector<Token> merge_slowly(const Bpe& bpe, std::string_view piece) {
 }
 
 TEST(Bpe, MatchesTheDefinitionAtAnyLength) {
-  std::mt19937 random(3);
+  std::mt19937 random(3);  // NOLINT(bugprone-random-generator-seed): a failure must repeat
   const auto letters = [&](size_t count) {
     std::string text;
     while (text.size() < count) text += "aab"[random() % 3];

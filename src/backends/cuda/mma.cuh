@@ -76,7 +76,7 @@ __device__ void tensor_core_step(WarpTile<kGroups>& sums, Factor<T, kTransposeA>
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       float(&d)[4] = sums.at[group];
-      if constexpr (std::is_same_v<T, Bf16>) {
+      if constexpr (std::is_same_v<T, Bf16>) {  // NOLINT(bugprone-branch-clone): it cannot read PTX
         asm("mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
             : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
             : "r"(a0), "r"(a1), "r"(b.pair(8 * group + i, k)));

@@ -1,5 +1,6 @@
 #include "backends/cuda/card.h"
 
+#include <algorithm>
 #include <array>
 
 #include "backends/cuda/context.h"
@@ -59,7 +60,7 @@ MemoryUse Card::memory() const {
   size_t total = 0;
   check(cudaMemGetInfo(&free, &total), "asking for the free memory");
   return {static_cast<int64_t>(free),
-          used_by_all_ ? used_by_all_() - used_by_others_ : static_cast<int64_t>(total - free)};
+          used_by_all_ ? std::max<int64_t>(used_by_all_() - used_by_others_, 0) : static_cast<int64_t>(total - free)};
 }
 
 double Card::peak_flops(Precision precision) const {

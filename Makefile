@@ -48,4 +48,4 @@ package:
 	$(call compile,$(BUILD)-package) --target package
 
 clean:
-	rm -rf $(BUILD) $(addprefix $(BUILD),-bundle -package -sanitize)
+	rm -rf $(BUILD) $(addprefix $(BUILD),-bundle -package -sanitize -old-cards)

@@ -201,7 +201,8 @@ class Quad {
     for (int i = 0; i < kQuad; ++i) {
       if (i >= count_) continue;
       const uint32_t code = pick<Magnitudes>(fabsf(m_[i]), scale, bits_.word[i] & 0xffffU);
-      codes |= (m_[i] < 0 && code > 0 ? code + 8 : code) << (4 * i);
+      const uint32_t with_sign = m_[i] < 0 && code > 0 ? code + 8 : code;
+      codes |= with_sign << (4 * i);
     }
   }
 

@@ -40,10 +40,11 @@ class Jobs : public Base {
     return Process(this->folder_, arguments, RLIM_INFINITY, launcher).finish();
   }
 
+  // Open MPI leaks from plug-ins that it has unloaded by the end, so no suppression can name them.
   static std::string mpirun(int ranks) {
     return fmt::format(
-        "{} mpirun --allow-run-as-root --oversubscribe --bind-to none --mca btl self,vader --mca oob_tcp_if_include lo "
-        "-np {} sh rank.sh",
+        "{} LSAN_OPTIONS=detect_leaks=0 mpirun --allow-run-as-root --oversubscribe --bind-to none --mca btl self,vader "
+        "--mca oob_tcp_if_include lo -np {} sh rank.sh",
         kEnv, ranks);
   }
   bool has_mpirun() const { return launch(std::string(kEnv) + " sh -c \"command -v ompi_info\"", "").status == 0; }

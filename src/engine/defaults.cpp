@@ -41,7 +41,7 @@ double parameters_in(const Size& size, int64_t vocab) {
 double useful_tokens(const Size& size, const Situation& situation) {
   const double wanted = kTokensPerParameter * parameters_in(size, situation.vocab);
   // Repeats still help a little, but on a CPU the user waits for each of them.
-  const double most_epochs = situation.gpu ? 2.5 : 1.75;
+  const double most_epochs = situation.gpu ? 2.5 : 1.5;
   return situation.tokens == 0 ? wanted : std::min(wanted, most_epochs * static_cast<double>(situation.tokens));
 }
 

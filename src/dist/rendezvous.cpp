@@ -163,6 +163,12 @@ class Guest {
     }
   }
 
+  // An invitation that has merely gone still holds: rank 0 takes it down while its last welcome is on the way.
+  bool replaced(const std::string& text) const {
+    const std::string newest = read_();
+    return !newest.empty() && newest != text;
+  }
+
   // Closed unless rank 0 has welcomed it.
   Line enter(const std::string& text, bool for_watchdog) {
     const std::optional<Invitation> invitation = Invitation::parse(text);
@@ -171,7 +177,7 @@ class Guest {
     const std::string greeting = fmt::format("{} {} {} {:d} {}", kGreeting, place_.rank, place_.count, for_watchdog,
                                              invitation->key + place_.job);
     line.send(greeting);
-    const auto answer = reply(line, [&] { return watch_.seconds() < timeout_ && read_() == text; });
+    const auto answer = reply(line, [&] { return watch_.seconds() < timeout_ && !replaced(text); });
     if (answer == kWelcome) return line;
     if (answer && answer != greeting) advice_ = *answer;  // a call to a port that no one holds can reach itself
     return {};

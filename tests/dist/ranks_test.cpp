@@ -76,6 +76,25 @@ TEST(Rendezvous, PassesOverAStaleFile) {
   EXPECT_TRUE(fs::is_empty(folder.path()));
 }
 
+TEST(Rendezvous, TheLastWelcomeMayArriveAfterTheFileHasGone) {
+  const TempFolder folder;
+  const os::Socket listener = os::Socket::listen({os::kLoopback});
+  const fs::path file = folder.write(kRendezvousName, os::Address{os::kLoopback, listener.port()}.text() + " key");
+  auto guest = std::async(std::launch::async, [&] { return meet_in(folder.path(), {.rank = 1, .count = 2}, 10); });
+  const auto next_caller = [&] {
+    os::Socket::wait_for_any(std::array{&listener}, 10);
+    return Line(listener.accept());
+  };
+  const Line data = next_caller();
+  data.send("welcome");
+  const Line watch = next_caller();
+  fs::remove(file);
+  guest.wait_for(std::chrono::milliseconds(200));
+  watch.send("welcome");
+  watch.send("all here");
+  EXPECT_EQ(guest.get().watch.size(), 1);
+}
+
 TEST(Rendezvous, NamesWhoIsMissing) {
   const TempFolder folder;
   EXPECT_THAT([&] { meet_in(folder / "a/b", {.count = 3}, 0.1); },

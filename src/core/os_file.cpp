@@ -18,8 +18,18 @@
 #include "core/os_run.h"
 #include "core/random_access_file.h"
 
+// Null unless AddressSanitizer is linked in.
+extern "C" [[gnu::weak]] void __asan_poison_memory_region(const volatile void*, size_t);    // NOLINT(*-identifier*)
+extern "C" [[gnu::weak]] void __asan_unpoison_memory_region(const volatile void*, size_t);  // NOLINT(*-identifier*)
+
 namespace lmsmith {
 namespace {
+
+// A mapping can be read to the end of its last page, which would hide a parser's overrun from the sanitizer.
+void guard_rest_of_page(std::string_view mapped, bool guarded) {
+  const auto mark = guarded ? __asan_poison_memory_region : __asan_unpoison_memory_region;
+  if (mark != nullptr && !mapped.empty()) mark(mapped.end(), -mapped.size() % sysconf(_SC_PAGESIZE));
+}
 
 std::string reason(int code) { return std::generic_category().message(code); }
 
@@ -29,15 +39,14 @@ struct stat status_of(int descriptor) {
   return status;
 }
 
-// A corpus may have more shards than the customary soft limit of 1,024 open files.
+}  // namespace
+
 void allow_many_open_files() {
   rlimit limit{};
   if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur == limit.rlim_max) return;
   limit.rlim_cur = limit.rlim_max;
   setrlimit(RLIMIT_NOFILE, &limit);
 }
-
-}  // namespace
 
 void fail_writing(const fs::path& path, int code) {
   const bool full = code == ENOSPC || code == EDQUOT || code == EFBIG;
@@ -67,6 +76,7 @@ MappedFile::MappedFile(fs::path path) : path_(std::move(path)) {
            S_ISDIR(status.st_mode) ? "a folder" : "not a regular file");
   if (data == MAP_FAILED) fail("cannot map {}: {}", path_.string(), reason(code));
   bytes_ = {static_cast<const char*>(data), static_cast<size_t>(status.st_size)};
+  guard_rest_of_page(bytes_, true);
 }
 
 MappedFile::MappedFile(MappedFile&& other) noexcept
@@ -79,6 +89,7 @@ MappedFile& MappedFile::operator=(MappedFile&& other) noexcept {
 }
 
 MappedFile::~MappedFile() {
+  guard_rest_of_page(bytes_, false);
   if (!bytes_.empty()) munmap(const_cast<char*>(bytes_.data()), bytes_.size());
 }
 

@@ -5,6 +5,9 @@
 
 namespace lmsmith {
 
+// A corpus may have more shards, and a job more connections, than the customary soft limit of 1,024.
+void allow_many_open_files();
+
 // Throws the Error for a write that failed with this error number.
 [[noreturn]] void fail_writing(const fs::path& path, int code);
 

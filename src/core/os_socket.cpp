@@ -7,7 +7,6 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
-#include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -19,6 +18,7 @@
 #include <vector>
 
 #include "core/fail.h"
+#include "core/os_file.h"
 
 namespace lmsmith::os {
 namespace {
@@ -107,11 +107,7 @@ Socket::~Socket() {
 }
 
 Socket Socket::listen(const Address& address) {
-  // The usual limit of 1024 open files is too low for the connections of a large job.
-  if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
-    files.rlim_cur = files.rlim_max;
-    setrlimit(RLIMIT_NOFILE, &files);
-  }
+  allow_many_open_files();
   const Resolved place = resolve(address);
   if (!place) fail("cannot listen on {}: no such host is known", address.text());
   Socket listener(::socket(place->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));

@@ -1,10 +1,10 @@
-# Each .cpp here is a libFuzzer program, build/tests/fuzz_<name>, and seeds/<name> holds inputs to start it from.
-# tests/fuzz/run builds and runs them.
+# Each .cpp here becomes build/tests/fuzz_<name>, and seeds/<name> holds inputs to start it from. tests/fuzz/run builds
+# them with libFuzzer; any other build makes each a test that tries its seeds and a fixed set of changes to them.
 if(NOT LMSMITH_FUZZ)
-  return()
+  add_library(lmsmith_fuzz_replay OBJECT replay/main.cpp)
+  target_link_libraries(lmsmith_fuzz_replay PUBLIC lmsmith_core)
 endif()
 
-add_custom_target(fuzzers)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 foreach(source ${sources})
   cmake_path(GET source STEM name)
@@ -12,9 +12,13 @@ foreach(source ${sources})
   # It links the rooms whose headers it includes.
   file(STRINGS ${source} rooms REGEX "^#include \"[a-z]+/")
   list(TRANSFORM rooms REPLACE "^#include \"([a-z]+)/.*" "lmsmith_\\1")
-  list(REMOVE_ITEM rooms lmsmith_lmsmith)
   target_link_libraries(fuzz_${name} PRIVATE ${rooms})
-  target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
   set_target_properties(fuzz_${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
-  add_dependencies(fuzzers fuzz_${name})
+  if(LMSMITH_FUZZ)
+    target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+  else()
+    target_link_libraries(fuzz_${name} PRIVATE lmsmith_fuzz_replay)
+    target_compile_options(fuzz_${name} PRIVATE -O0)
+    add_test(NAME Fuzz.${name} COMMAND fuzz_${name} ${CMAKE_CURRENT_SOURCE_DIR}/seeds/${name})
+  endif()
 endforeach()

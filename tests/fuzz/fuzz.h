@@ -1,6 +1,7 @@
 // What every fuzzer shares. Each defines `fuzz`, which may refuse its input; any other exception is a finding.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstdlib>
 #include <fstream>
@@ -18,6 +19,13 @@ void fuzz(std::string_view input);
 
 inline void require(bool holds) {
   if (!holds) std::abort();
+}
+
+// Takes the input up to a form feed, for readers of several files.
+inline std::string_view next_part(std::string_view& input) {
+  const std::string_view part = input.substr(0, input.find('\f'));
+  input.remove_prefix(std::min(part.size() + 1, input.size()));
+  return part;
 }
 
 // For readers that take a path. The folder goes when the process ends.

@@ -8,13 +8,12 @@ void lmsmith::fuzz(std::string_view input) {
     write_llmc_tokenizer(parse_llmc_tokenizer(input, "input"));
     return;
   }
-  const auto next_part = [&] {
-    const std::string_view part = input.substr(0, input.find('\f'));
-    input.remove_prefix(std::min(part.size() + 1, input.size()));
+  const auto next_json = [&] {
+    const std::string_view part = next_part(input);
     return part.empty() ? "{}" : part;
   };
-  const std::string_view first = next_part();
-  const fs::path folder = as_file("tokenizer_config.json", next_part()).parent_path();
+  const std::string_view first = next_json();
+  const fs::path folder = as_file("tokenizer_config.json", next_json()).parent_path();
   fs::remove(folder / "tokenizer.json");
   as_file(input.empty() ? "tokenizer.json" : "vocab.json", first);
   as_file("merges.txt", input);

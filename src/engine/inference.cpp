@@ -21,7 +21,7 @@ struct InferenceProgram {
 };
 
 InferenceProgram build(const Device& device, const ModelConfig& model, const InferenceShape& shape) {
-  InferenceProgram built{.program = {.precision = device.precision}, .parameters = parameters_of(model)};
+  InferenceProgram built{.program = Program{.precision = device.precision}, .parameters = parameters_of(model)};
   Program& program = built.program;
   built.parameters.allocate(program, false);
   if (shape.length > 0) {

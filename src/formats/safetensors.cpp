@@ -83,7 +83,7 @@ SafetensorsReader::SafetensorsReader(const fs::path& path) : path_(path) {
       for (const auto& item : value.items()) metadata_[item.key()] = fields.text(item.key());
       continue;
     }
-    Entry& entry = entries_[name] = {{name, DType::u8, shape_of(fields)}, 0, fields.text("dtype")};
+    Entry& entry = entries_[name] = {TensorInfo{name, DType::u8, shape_of(fields)}, 0, fields.text("dtype")};
     const auto* type = std::ranges::find(kTypes, entry.type, &TypeName::name);
     if (type != kTypes.end()) entry.info.dtype = type->dtype;
     const std::vector<int64_t>& span = spans.emplace_back(whole_numbers(fields, "data_offsets"));

@@ -82,6 +82,7 @@ TEST(Safetensors, TrustsNoSize) {
       {R"({"a":{"dtype":"F32","shape":[4294967296,4294967296],"data_offsets":[0,0]}})", 0, "no file can hold"},
       {R"({"a":{"dtype":"U8","shape":[1],"data_offsets":[0,1]},"b":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}})",
        1, "overlap"},
+      {R"({"a":{"shape":[2],"data_offsets":[0,8]}})", 8, "lacks \"dtype\""},
       {R"({"a":7})", 0, "not a JSON object"},
       {R"({"a")", 0, "not valid JSON"},
   };

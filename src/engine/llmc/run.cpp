@@ -206,7 +206,7 @@ class Run {
     extra_.data_tokens = plan_.train.tokens();
     extra_.head_chunk = device_step_.layout().strategy.head_chunk;
     extra_.counters = device_step_.counters();
-    folder.save({{config(), plan_.tokenizer, weights}, file_type(), state, extra_});
+    folder.save({Model{config(), plan_.tokenizer, weights}, file_type(), state, extra_});
   }
 
   void print_settings() {

@@ -37,12 +37,24 @@ Json to_value(const T& field) {
 }
 Json to_value(const std::optional<double>& field) { return field ? Json(*field) : Json(); }
 
+// Each is false for a value that the field cannot hold.
 template <class T>
-void from_value(const Json& value, T& field) {
+bool from_value(const Json& value, T& field) {
+  if constexpr (std::is_integral_v<T>) {
+    if (!value.is_number_unsigned() || !std::in_range<T>(value.get<uint64_t>())) return false;
+  } else {
+    if (!value.is_number() || std::abs(value.get<double>()) > std::numeric_limits<T>::max()) return false;
+  }
   value.get_to(field);
+  return true;
 }
-void from_value(const Json& value, std::optional<double>& field) {
-  if (!value.is_null()) field = value.get<double>();
+bool from_value(const Json& value, bool& field) {
+  field = value == true;
+  return value.is_boolean();
+}
+bool from_value(const Json& value, std::optional<double>& field) {
+  if (value.is_number()) field = value.get<double>();
+  return field || value.is_null();
 }
 
 TensorInfo info_of(const CarriedTensor& carried) {
@@ -62,9 +74,7 @@ Progress load_progress(const fs::path& checkpoint) {
   const Json json = read_json(path);
   Progress progress;
   each_field(progress, [&](const char* key, auto& field) {
-    try {
-      from_value(json.at(key), field);
-    } catch (const Json::exception&) {
+    if (!json.contains(key) || !from_value(json[key], field)) {
       refuse("{} has no valid \"{}\"; remove its folder to resume from the checkpoint before", path.string(), key);
     }
   });

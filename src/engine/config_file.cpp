@@ -1,4 +1,9 @@
 // Settings as TOML.
+
+// Bad input can break toml++'s assertions before it is refused, and with NDEBUG the compiler would rely on them.
+#undef NDEBUG
+#define TOML_ASSERT(condition) static_cast<void>(0)
+
 #include <fmt/format.h>
 #include <toml++/toml.h>
 

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "backends/open.h"
+#include "engine/checkpoint.h"
 #include "engine/defaults.h"
 #include "engine/fit.h"
 #include "engine/generator.h"
@@ -207,6 +208,7 @@ TEST(ConfigFile, RefusesFaultsByLine) {
       {"data = [1]", "path"},
       {"[train]\nsteps = 1", "in no section"},
       {"val-every = 1\nval_every = 2", "twice"},
+      {"[[[steps]]]", "line 1 is not TOML"},
       {"model = gpt2", "line 1 is not TOML"},
       {std::string("\xFF\xFEs\0", 4), "UTF-16"},
       {"data = " + std::string(100'000, '['), "line 1"},
@@ -215,6 +217,19 @@ TEST(ConfigFile, RefusesFaultsByLine) {
   for (const auto& [text, cause] : cases) {
     const fs::path path = folder.write("bad.toml", text);
     EXPECT_THAT([&] { read_config_file(path); }, Refuses("bad.toml", cause));
+  }
+}
+
+TEST(Progress, ComesBackAndRefusesWhatAFieldCannotHold) {
+  const TempFolder folder;
+  save_progress(folder.path(), {.step = 7, .loss = 0.1, .data_fingerprint = UINT64_MAX});
+  const Progress back = load_progress(folder.path());
+  EXPECT_EQ(std::tie(back.step, back.loss, back.val_loss, back.data_fingerprint),
+            std::tuple(7, 0.1, std::nullopt, UINT64_MAX));
+  const std::string text = read_file(folder / "progress.json");
+  for (const char* step : {"-7", "7.5", "1e30", "9223372036854775808", "null", "\"7\""}) {
+    folder.write("progress.json", std::string(text).replace(text.find("\"step\": 7") + 8, 1, step));
+    EXPECT_THAT([&] { load_progress(folder.path()); }, Refuses("progress.json", "\"step\"")) << step;
   }
 }
 

@@ -60,7 +60,8 @@ void fill_orthogonal(uint64_t seed, const Parameter& parameter, float* values) {
   for (int64_t i = 0; i < count; ++i) basis[i * count + i] = static_cast<float>(parameter.init.scale);
   std::vector<int64_t> order(length);
   std::iota(order.begin(), order.end(), 0);
-  for (uint32_t round = 0; round < std::bit_width(static_cast<uint64_t>(length)) + kSpareRounds; ++round) {
+  const auto rounds = static_cast<uint32_t>(std::bit_width(static_cast<uint64_t>(length)) + kSpareRounds);
+  for (uint32_t round = 0; round < rounds; ++round) {
     for (int64_t i = 0; i < length; ++i) {
       const RandomBits bits = philox(seed, static_cast<uint32_t>(i), round, kInitStream, parameter.id);
       std::swap(order[i], order[i + bits.word[0] % (length - i)]);

@@ -15,8 +15,8 @@ HWY_INLINE Curve curve(Vec x) {
   if constexpr (kKind == Activation::gelu) {
     constexpr float kLinear = 1.5957691216F;  // (1 + tanh(u)) / 2 is sigmoid(2 u)
     constexpr float kCubic = kLinear * 0.044715F;
-    const Vec s = sigmoid(x * (kLinear + kCubic * (x * x)));
-    return {x * s, s + x * s * (1 - s) * (kLinear + 3 * kCubic * (x * x))};
+    const Vec s = falling_sigmoid(x * (-kLog2E * kLinear + -kLog2E * kCubic * (x * x)));
+    return {x * s, s + (s - s * s) * (x * (kLinear + 3 * kCubic * (x * x)))};
   } else if constexpr (kKind == Activation::relu2) {
     const Vec positive = at_least(0, x);
     return {positive * positive, positive + positive};

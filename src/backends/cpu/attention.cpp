@@ -11,8 +11,9 @@
 namespace lmsmith::cpu {
 namespace {
 
-constexpr int64_t kQueries = 32;    // in a group
-constexpr int64_t kKeys = 96;       // that the backward pass scores at once
+constexpr int64_t kQueries = 64;  // in a group
+constexpr int64_t kHalf = kQueries / 2;
+constexpr int64_t kKeys = 48;       // that the backward pass scores at once
 constexpr int64_t kFewQueries = 4;  // are decoded one by one
 
 // Hands out consecutive pieces of a thread's scratch.
@@ -39,6 +40,20 @@ Product scoring(const float* rows, const float* columns, float* out, int64_t key
                 float scale) {
   return {keys,    queries,  heads.size, rows,     padded_size(heads), 1,
           columns, kQueries, out,        kQueries, kTileColumns,       scale};
+}
+
+// Some keys, and the queries of a group that are scored against them.
+struct Patch {
+  int64_t key, keys, query, queries;
+};
+
+// Covers all that a group of `count` queries, from position `first` on, may see. Its first half cannot see the keys of
+// its second.
+template <class Body>
+void for_patches(int64_t first, int64_t count, int64_t most_keys, const Body& body) {
+  const int64_t shared = first + std::min(count, kHalf);
+  for (int64_t key = 0; key < shared; key += most_keys) body(Patch{key, std::min(most_keys, shared - key), 0, count});
+  if (count > kHalf) body(Patch{shared, count - kHalf, kHalf, count - kHalf});
 }
 
 // A head's rows are too far apart for the processor to foresee, so each task fetches those of the next.
@@ -98,13 +113,21 @@ void attend_in_groups(const Attention& op, int64_t index, Carver scratch) {
 
   for (int64_t t = 0; t < op.length; t += kQueries) {
     const int64_t count = std::min(kQueries, op.length - t);
-    const int64_t seen = start + t + count;
     widen_transposed(head.queries.from(t, 0), columns, kQueries, count, size);
-    multiply(scoring(keys, columns, scores, seen, count, op.heads, score_scale(op.heads)), ahead);
+    for_patches(start + t, count, positions, [&](const Patch& p) {
+      multiply(scoring(keys + p.key * padded, columns + p.query, scores + p.key * kQueries + p.query, p.keys, p.queries,
+                       op.heads, score_scale(op.heads)),
+               ahead);
+    });
     float maxima[kQueries];
     float sums[kQueries];
-    for (int64_t i = 0; i < count; i += kLanes) exponentiate(scores + i, seen, start + t + i, maxima + i, sums + i);
-    multiply({count, size, seen, scores, 1, kQueries, values, padded, out, padded}, ahead);
+    for (int64_t first = 0; first < count; first += kHalf) {
+      const int64_t end = std::min(first + kHalf, count);
+      const int64_t seen = start + t + end;
+      for (int64_t i = first; i < end; i += kLanes) exponentiate(scores + i, seen, start + t + i, maxima + i, sums + i);
+      multiply({end - first, size, seen, scores + first, 1, kQueries, values, padded, out + first * padded, padded},
+               ahead);
+    }
     for (int64_t i = 0; i < count; ++i) {
       copy_rows({out + i * padded, 0}, head.out.from(t + i, 0), 1, size, 1 / sums[i]);
       if (head.log_sum != nullptr) head.log_sum[t + i] = maxima[i] + std::log(sums[i]);
@@ -230,19 +253,21 @@ class HeadBackward {
     std::copy_n(op_.log_sum.data<float>() + (sequence_ * op_.heads.queries + head) * op_.length + t, count, log_sums);
     for (int64_t i = 0; i < count; ++i) expected[i] = dot(d_out_ + i * padded_, at(op_.out, t, column)[i], size_);
 
-    for (int64_t s = 0; s < t + count; s += kKeys) {
-      const int64_t keys = std::min(kKeys, t + count - s);
-      multiply(scoring(keys_ + s * padded_, query_columns_, weights_, keys, count, op_.heads, score_scale(op_.heads)),
+    for_patches(t, count, kKeys, [&](const Patch& p) {
+      const int64_t key = p.key * padded_;
+      const int64_t query = p.query * padded_;
+      multiply(scoring(keys_ + key, query_columns_ + p.query, weights_, p.keys, p.queries, op_.heads,
+                       score_scale(op_.heads)),
                ahead_);
-      multiply(scoring(values_ + s * padded_, d_out_columns_, d_scores_, keys, count, op_.heads, 1), ahead_);
-      for (int64_t i = 0; i < count; i += kLanes) {
-        differentiate(weights_ + i, d_scores_ + i, keys, t + i - s, load(log_sums + i), load(expected + i));
+      multiply(scoring(values_ + key, d_out_columns_ + p.query, d_scores_, p.keys, p.queries, op_.heads, 1), ahead_);
+      for (int64_t i = 0, at = p.query; i < p.queries; i += kLanes, at += kLanes) {
+        differentiate(weights_ + i, d_scores_ + i, p.keys, t + at - p.key, load(log_sums + at), load(expected + at));
       }
-      accumulate({keys, size_, count, weights_, kQueries, 1, d_out_, padded_, d_values_ + s * padded_, padded_});
-      accumulate({keys, size_, count, d_scores_, kQueries, 1, queries_, padded_, d_keys_ + s * padded_, padded_});
-      accumulate({count, size_, keys, d_scores_, 1, kQueries, keys_ + s * padded_, padded_, d_queries_, padded_},
-                 s > 0);
-    }
+      accumulate({p.keys, size_, p.queries, weights_, kQueries, 1, d_out_ + query, padded_, d_values_ + key, padded_});
+      accumulate({p.keys, size_, p.queries, d_scores_, kQueries, 1, queries_ + query, padded_, d_keys_ + key, padded_});
+      accumulate({p.queries, size_, p.keys, d_scores_, 1, kQueries, keys_ + key, padded_, d_queries_ + query, padded_},
+                 p.key > 0);
+    });
     copy_rows({d_queries_, padded_}, at(op_.d_qkv, t, column), count, size_, score_scale(op_.heads));
   }
 

@@ -60,12 +60,19 @@ void multiply_tile(const Product& p, int64_t row, int64_t column, Lookahead& ahe
   for_tile<kRows, kVectors>([&](int i, int j) LMSMITH_INLINE { store(c + i * stride + j * kLanes, sums[i][j]); });
 }
 
+// A product of half a tile's width has registers for more rows.
+constexpr int64_t tallest_tile(int64_t vectors) { return kTileVectors == 4 && vectors <= 2 ? 8 : kTileRows; }
+
 template <auto kAddProducts, size_t... kShape>
 void multiply_tiles(const Product& p, Lookahead& ahead, std::index_sequence<kShape...> /*shapes*/) {
   static constexpr std::array kTiles{
-      multiply_tile<kAddProducts, kShape / kTileVectors + 1, kShape % kTileVectors + 1>...};
-  for (int64_t row = 0; row < p.rows; row += kTileRows) {
-    const int64_t rows = std::min(kTileRows, p.rows - row);
+      multiply_tile<kAddProducts, std::min<int64_t>(kShape / kTileVectors + 1, tallest_tile(kShape % kTileVectors + 1)),
+                    kShape % kTileVectors + 1>...};
+  const int64_t tallest = tallest_tile(ceil_div(p.cols, kLanes));
+  for (int64_t row = 0, rows = 0; row < p.rows; row += rows) {
+    // The last two tiles share evenly, since a very short one waits on its own sums.
+    const int64_t left = p.rows - row;
+    rows = left <= tallest ? left : std::min(tallest, ceil_div(left, 2));
     for (int64_t column = 0; column < p.cols; column += kTileColumns) {
       const int64_t vectors = std::min(kTileVectors, ceil_div(p.cols - column, kLanes));
       kTiles[(rows - 1) * kTileVectors + vectors - 1](p, row, column, ahead);
@@ -114,7 +121,7 @@ void multiply_amx(const Product& product, Lookahead& ahead) {
 }  // namespace
 
 void multiply(const Product& product, Lookahead& ahead) {
-  constexpr auto kShapes = std::make_index_sequence<kTileRows * kTileVectors>();
+  constexpr auto kShapes = std::make_index_sequence<tallest_tile(1) * kTileVectors>();
 #ifdef LMSMITH_BF16_INSTRUCTIONS
   if (product.units == Units::amx) return multiply_amx(product, ahead);
   if (product.units == Units::bf16_dot) return multiply_tiles<add_pair_products>(product, ahead, kShapes);

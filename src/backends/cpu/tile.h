@@ -18,37 +18,42 @@ constexpr int64_t kAmxSquare = 32;
 // wait that a burst of prefetches would still have.
 class Lookahead {
  public:
-  void add(Matrix block, int64_t rows, int64_t cols) {
-    if (!block || rows <= 0) return;
-    const int64_t bytes = block.start.element_bytes();
-    blocks_[count_++] = {block.start.bytes(), block.stride * bytes, cols * bytes, rows};
-  }
-
+  // What is left of a block: the lines from `next` to `end`, and then `rows` more rows.
   struct Run {
     const std::byte* next = nullptr;
     const std::byte* end = nullptr;
+    int64_t rows = 0, gap = 0, stride = 0;
   };
 
+  void add(Matrix block, int64_t rows, int64_t cols) {
+    if (!block || rows <= 0 || cols <= 0) return;
+    const int64_t bytes = round_up(cols * block.start.element_bytes(), kCacheLine);
+    const int64_t stride = block.stride * block.start.element_bytes();
+    const std::byte* first = block.start.bytes();
+    blocks_[count_++] = stride == bytes ? Run{first, first + rows * bytes}
+                                        : Run{first, first + bytes, rows - 1, stride - bytes, stride};
+  }
+
   HWY_INLINE void fetch_line(Run& run) {
-    if (run.next >= run.end) {
-      if (current_ == count_) return;
-      Block& block = blocks_[current_];
-      run = {block.row, block.row + block.bytes};
-      block.row += block.stride;
-      current_ += static_cast<int>(--block.rows == 0);
+    if (run.next == run.end) {
+      if (run.rows > 0) {
+        --run.rows;
+        run.next += run.gap;
+        run.end += run.stride;
+      } else if (current_ < count_) {
+        run = blocks_[current_++];
+      } else {
+        return;
+      }
     }
     __builtin_prefetch(run.next, 0, 2);
     run.next += kCacheLine;
   }
 
-  Run run;  // a tile holds it in registers
+  Run run;  // a tile works on a copy, which can stay in registers
 
  private:
-  struct Block {
-    const std::byte* row;
-    int64_t stride, bytes, rows;
-  };
-  std::array<Block, 8> blocks_;
+  std::array<Run, 8> blocks_;
   int count_ = 0;
   int current_ = 0;
 };

@@ -104,6 +104,23 @@ TEST_P(UnderMpirun, EveryStageGivesTheLossesOfOneRank) {
   }
 }
 
+// The sum of two ranks' gradients has no order to differ in. Their norm has, so nothing is clipped.
+TEST_P(UnderMpirun, EqualGradientsGiveEqualBytesAtEveryStage) {
+  for (int run = 0; const std::string flags : {"--opt sr4", "--ternary --opt sr4w", "--ternary --opt muon"}) {
+    const std::string name = std::to_string(run++);
+    for (const int zero : {0, 1, 2}) {
+      const std::string out = fmt::format("{}-{}", name, zero);
+      train_on(2, out,
+               fmt::format("--model llama --width 72 --precision bf16 --clip 0 --steps 6 --zero {} {}", zero, flags));
+      for (const char* file : {"model.safetensors", "optimizer.safetensors"}) {
+        EXPECT_TRUE(read_file(checkpoint(out, 6) / file) == read_file(checkpoint(name + "-0", 6) / file))
+            << flags << " --zero " << zero << ": " << file;
+      }
+    }
+    EXPECT_LT(metric(name + "-0").back(), metric(name + "-0").front());
+  }
+}
+
 TEST_P(UnderMpirun, TwoRanksResumeAsOneAndAsThree) {
   train("one", here(kUneven));
   train_on(2, "run", kUneven + std::string("--zero 1 --stop-after 7"));

@@ -27,7 +27,7 @@ struct Request {
 
 Request parse(Flags& flags) {
   Request r;
-  flags.add("MODEL", r.model, "a run, a checkpoint, a Hugging Face folder or name, or an llm.c .bin").required();
+  add_model_argument(flags, r.model);
   flags.add("--data DATA", r.data.data, "text, JSON Lines or token shards to measure the loss on");
   flags.add("--hellaswag FILE", r.choices, "multiple-choice items, as JSON Lines or llm.c's .bin");
   flags.add("--split A/B/C", r.data.split, "divide the data as `train` did, such as 90/5/5");

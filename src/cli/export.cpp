@@ -1,4 +1,4 @@
-// lmsmith export: a model for Transformers, llama.cpp or llm.c.
+// lmsmith export: a model for other programs.
 #include "formats/export.h"
 
 #include <nlohmann/json.hpp>
@@ -17,7 +17,7 @@ int run(Flags& flags) {
   std::string spec, format, out, tokenizer;
   std::string dtype = "fp32";
   bool json = false;
-  flags.add("MODEL", spec, "a run, checkpoint or Hugging Face folder, a hub name or an llm.c .bin").required();
+  add_model_argument(flags, spec);
   flags.add("--format NAME", format, fmt::format("one of {}", fmt::join(export_format_names(), ", "))).required();
   flags.add("--out PATH", out, "a folder for hf, else a file").required();
   flags.add("--dtype NAME", dtype, "fp32, bf16 or fp16 (default: fp32)");
@@ -46,7 +46,7 @@ int run(Flags& flags) {
 
 const Registration kRegistration({.name = "export",
                                   .topic = Topic::models,
-                                  .summary = "Write a model for Transformers, llama.cpp or llm.c",
+                                  .summary = "Write a model for Transformers, llama.cpp, llm.c or RWKV-LM",
                                   .example = "lmsmith export runs/notes --format hf --out notes-hf\n"
                                              "lmsmith export runs/notes --format gguf --dtype fp16 --out notes.gguf",
                                   .run = run});

@@ -31,7 +31,7 @@ struct Request {
 
 Request parse(Flags& flags) {
   Request r{.sampling = {.seed = std::random_device()()}};
-  flags.add("MODEL", r.model, "a run, a checkpoint, a Hugging Face folder or name, or an llm.c .bin").required();
+  add_model_argument(flags, r.model);
   flags.add("--prompt TEXT", r.prompt, "the text to continue (default: none, which starts a document)");
   flags.add("--chat", r.chat, "reply to the prompt, through the model's chat template");
   flags.add("--system TEXT", r.system, "the system message of --chat");
@@ -74,9 +74,10 @@ std::vector<Token> prompt_for(const Request& request, const Tokenizer& tokenizer
   return tokenizer.encode_chat(messages, special);
 }
 
-// On a terminal the prompt comes before the continuation and a line end after it; a pipe gets the continuation alone.
-void frame(const Request& request, std::string_view text) {
-  if (!request.json && os::terminal_columns() > 0) std::fwrite(text.data(), 1, text.size(), stderr);
+// On a terminal the prompt comes before the continuation; a pipe gets the continuation alone.
+void echo_prompt(const Request& request) {
+  if (!request.json && !request.chat && os::terminal_columns() > 0)
+    std::fwrite(request.prompt.data(), 1, request.prompt.size(), stderr);
 }
 
 int run(Flags& flags) {
@@ -90,7 +91,7 @@ int run(Flags& flags) {
       std::min(std::ssize(prompt) + std::clamp<int64_t>(request.sampling.max_tokens, 1, context), context);
   Inference inference(device, model.config, model.weights, {.capacity = capacity});
 
-  if (!request.chat) frame(request, request.prompt);
+  echo_prompt(request);
   Utf8Stream stream;
   const Stopwatch watch;
   std::optional<double> first_token_at;
@@ -104,7 +105,7 @@ int run(Flags& flags) {
   const auto count = static_cast<double>(ids.size());
   const double speed = count > 1 ? (count - 1) / (seconds - first_token_at.value_or(0)) : count / seconds;
   print_result(stream.finish());
-  frame(request, "\n");
+  if (!request.json) std::fputc('\n', stderr);  // where both streams go to one place, the notices start a line
 
   if (inference.decoder().has_slid()) {
     notice("the text is longer than the model's context of {} tokens, so the window slid past its start", context);

@@ -49,7 +49,7 @@ int run(Flags& flags) {
 const Registration kRegistration(
     {.name = "prepare",
      .topic = Topic::data,
-     .summary = "tokenise text into shards",
+     .summary = "Tokenise text into shards",
      .example = "lmsmith prepare corpus/ --tokenizer gpt2 --out shards\n"
                 "xzcat dump.jsonl.xz | lmsmith prepare - --tokenizer tokenizer.json --out shards",
      .run = run});

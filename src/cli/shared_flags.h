@@ -9,6 +9,11 @@ namespace lmsmith {
 
 inline void add_json_flag(Flags& flags, bool& json) { flags.add("--json", json, "print one JSON object"); }
 
+inline void add_model_argument(Flags& flags, std::string& model) {
+  flags.add("MODEL", model, "a run, a checkpoint, a Hugging Face folder or name, an llm.c .bin or an RWKV .pth")
+      .required();
+}
+
 inline void add_threads_flag(Flags& flags, int& threads) {
   flags.add("--threads N", threads, "CPU threads (default: every usable core)");
 }

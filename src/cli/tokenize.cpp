@@ -74,7 +74,7 @@ int run(Flags& flags) {
 
 const Registration kRegistration({.name = "tokenize",
                                   .topic = Topic::data,
-                                  .summary = "print the token ids of a text, or the text of ids",
+                                  .summary = "Print the token ids of a text, or the text of ids",
                                   .example = "lmsmith tokenize --tokenizer gpt2 notes.txt\n"
                                              "echo 15496 11 995 0 | lmsmith tokenize --tokenizer gpt2 --decode",
                                   .run = run});

@@ -14,6 +14,20 @@ namespace {
 
 Json or_null(const std::optional<double>& value) { return value ? Json(*value) : Json(); }
 
+// As it can be pasted into a shell.
+std::string as_word(const std::string& path) {
+  if (path.find_first_of(" \t\n\"'`\\$&|;<>()[]{}*?!#~") == std::string::npos) return path;
+  std::string word = "'";
+  for (const char c : path) word += c == '\'' ? R"('\'')" : std::string(1, c);
+  return word + "'";
+}
+
+void suggest_generating(const TrainResult& result, const std::string& out) {
+  const std::optional<Tokenizer> tokenizer = Tokenizer::find_in(result.checkpoint);
+  const bool chats = tokenizer && !tokenizer->chat_template().empty();
+  notice("to try it: lmsmith generate {} --prompt TEXT{}", as_word(out), chats ? " (add --chat for a reply)" : "");
+}
+
 void show_plan(const Launch& launch, bool json) {
   if (!json || !launch.program) {
     print_result(describe_launch(launch) + "\n");
@@ -59,12 +73,12 @@ void show_result(const TrainResult& result, const std::string& out, bool json) {
   if (finished && result.val_loss) line += fmt::format(", validation loss {:.4f}", *result.val_loss);
   if (finished && result.val_bpb) line += fmt::format(" ({:.3f} bits per byte)", *result.val_bpb);
   print_result(fmt::format("{}; saved in {}\n", line, result.checkpoint.string()));
-  if (!finished) notice("to go on: lmsmith train --out {}", out);
+  if (!finished) notice("to go on: lmsmith train --out {}", as_word(out));
   if (finished && result.best_val_loss < result.val_loss) {
     notice("{} has weights with a lower validation loss, {:.4f}", (fs::path(out) / "best").string(),
            result.best_val_loss.value_or(0));
   }
-  if (finished) notice("to try it: lmsmith generate {} --prompt TEXT", out);
+  if (finished) suggest_generating(result, out);
 }
 
 int run(Flags& flags) {

@@ -39,7 +39,7 @@ int run(Flags& flags) {
 
 const Registration kRegistration({.name = "train-tokenizer",
                                   .topic = Topic::data,
-                                  .summary = "learn a byte-level BPE from text",
+                                  .summary = "Learn a byte-level BPE from text",
                                   .example = "lmsmith train-tokenizer corpus/ --vocab 8192 --out tokenizer.json",
                                   .run = run});
 

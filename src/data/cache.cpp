@@ -136,6 +136,8 @@ CachedTokens encode_through_cache(std::span<const DataFile> files, const DataOpt
     fs::remove(path.string() + ".lock", ignored);
   }
   if (!tokens) fail("{} changed while it was being written; run the command again", path.string());
+  tokens->shard.made_from(files.size() == 1 ? files[0].path.string()
+                                            : fmt::format("the text from {} on", files[0].path.string()));
   return std::move(*tokens);
 }
 

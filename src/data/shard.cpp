@@ -87,9 +87,10 @@ void check_ids(std::span<const Token> ids, int64_t vocab, const std::string& nam
   if (bad == ids.end()) return;
   const int64_t index = first + (bad - ids.begin());
   refuse(
-      "{} has the id {} at token offset {} (byte {}), but the vocabulary has {} ids; use the tokenizer that made the "
+      "{} has the id {} at token offset {}{}, but the vocabulary has {} ids; use the tokenizer that made the "
       "data, or a larger --vocab",
-      name, static_cast<uint32_t>(*bad), index, offset + index * width, vocab);
+      name, static_cast<uint32_t>(*bad), index, width > 0 ? fmt::format(" (byte {})", offset + index * width) : "",
+      vocab);
 }
 
 Shard::Shard(const fs::path& path) : Shard(headless(path, 1)) {
@@ -118,7 +119,7 @@ void Shard::read(int64_t first, std::span<Token> out, int64_t vocab) const {
   std::string bytes(out.size() * width_, '\0');
   file_->read_at(offset_ + first * width_, bytes.data(), std::ssize(bytes));
   unpack_ids(bytes, width_, out);
-  check_ids(out, vocab, path_.native(), first, width_, offset_);
+  check_ids(out, vocab, text_.empty() ? path_.native() : text_, first, text_.empty() ? width_ : 0, offset_);
 }
 
 void Shard::prefetch(int64_t first, int64_t count) const { file_->prefetch(offset_ + first * width_, count * width_); }

@@ -20,10 +20,10 @@ class Shard {
   explicit Shard(const fs::path& path);
   // A file that is nothing but ids of `width` bytes from byte `offset` on; at width 1 that is any text.
   static Shard headless(const fs::path& path, int width, int64_t offset = 0);
+  // Has errors name the text that these tokens were made from, in place of the file that holds them.
+  void made_from(std::string text) { text_ = std::move(text); }
 
-  const fs::path& path() const { return path_; }
   int64_t size() const { return size_; }  // in tokens
-  int width() const { return width_; }    // bytes a token
 
   // Tokens from `first` on. An id of `vocab` or more is an InputError that names the file, the offset and the id.
   void read(int64_t first, std::span<Token> out, int64_t vocab) const;
@@ -34,10 +34,11 @@ class Shard {
   Shard() = default;
 
   fs::path path_;
+  std::string text_;
   std::shared_ptr<const RandomAccessFile> file_;
   int64_t offset_ = 0;
   int64_t size_ = 0;
-  int width_ = 0;
+  int width_ = 0;  // bytes a token
 };
 
 }  // namespace lmsmith

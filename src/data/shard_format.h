@@ -27,7 +27,7 @@ struct ShardHeader {
 void unpack_ids(std::string_view bytes, int width, std::span<Token> out);
 void pack_ids(std::span<const Token> ids, int width, std::string& out);
 
-// `ids` are those from token `first` on of a file whose tokens start at byte `offset`.
+// `ids` are those from token `first` on of a file whose tokens start at byte `offset`; a `width` of 0 is for text.
 void check_ids(std::span<const Token> ids, int64_t vocab, const std::string& name, int64_t first, int width,
                int64_t offset);
 

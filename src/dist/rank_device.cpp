@@ -16,6 +16,12 @@ std::string device_of(const Ranks& ranks, const DeviceLayer& layer, const std::s
   }
   if (device != "auto" && device != "cuda") return device;
   const int visible = layer.count_gpus();
+  if (visible == 0 && by_flag && device == "auto") {
+    refuse(
+        "--gpus {} needs GPUs, and none can be seen here (`lmsmith doctor` says why); leave it out, or add --device "
+        "cpu for that many ranks on the CPU",
+        ranks.count());
+  }
   if (visible == 0) return device;  // the CPU, or an error that says what is wrong with the GPU
   if (by_flag && ranks.count() > visible) {
     refuse("--gpus {} is more than the {} that can be seen here; lower it, or check CUDA_VISIBLE_DEVICES",

@@ -10,6 +10,7 @@ using testing::ElementsAre;
 TEST_P(Resuming, GivesTheBitsOfAnUnbrokenRun) {
   std::vector<std::string> cases{"--precision fp32", "--precision bf16", "--precision bf16 --model llama --opt muon"};
   if (GetParam() == std::string("cuda")) cases.insert(cases.end(), {"--precision fp16", "--precision tf32"});
+  for (const char* family : {"speedrun", "rwkv7", "rwkvx"}) cases.push_back(model_flags(family) + "--precision bf16");
   cases.emplace_back("--precision fp16 --device reference --seq 8");
   cases.emplace_back("--precision fp8 --device reference --seq 8");
   for (size_t i = 0; i < cases.size(); ++i) {

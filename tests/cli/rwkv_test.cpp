@@ -54,6 +54,18 @@ TEST_F(Commands, RwkvReadsALongPromptWhole) {
   }
 }
 
+TEST_F(Commands, RwkvTrainsOnAnyAmountOfDataAtAnyLength) {
+  for (const int tokens : {5000, 5003}) {
+    folder_.write("sized.txt", made_up_text(tokens));
+    for (const int seq : {32, 4096}) {
+      const std::string out = fmt::format("{}-{}", tokens, seq);
+      train(out, kRwkv7 + fmt::format("--data sized.txt --seq {} --batch 1 --steps 2", seq));
+      EXPECT_EQ(metric(out, "tokens").back(), 2 * seq);
+      EXPECT_LT(metric(out).back(), metric(out).front());
+    }
+  }
+}
+
 TEST_F(Commands, RwkvAndSr4RefuseWhatCannotBe) {
   EXPECT_THAT(train("run", "--model rwkv7 --width 100", 2).err,
               AllOf(HasSubstr("--width 100"), HasSubstr("--width 128")));

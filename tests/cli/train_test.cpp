@@ -6,9 +6,18 @@ namespace {
 
 using Training = OnDevice;
 
+bool holds_finite_floats(const fs::path& safetensors) {
+  const std::string bytes = read_file(safetensors);
+  size_t header = 0;
+  std::memcpy(&header, bytes.data(), sizeof header);
+  std::vector<float> values((bytes.size() - sizeof header - header) / sizeof(float));
+  std::memcpy(values.data(), &bytes[sizeof header + header], values.size() * sizeof(float));
+  return !values.empty() && std::ranges::all_of(values, [](float value) { return std::isfinite(value); });
+}
+
 TEST_P(Training, GivesTheReferencesLossesAtEveryMicroBatch) {
-  for (const std::string family : {"gpt2", "llama", "speedrun"}) {
-    const std::string flags = fmt::format("--model {} --batch 5 --seq 16 --dropout 0.1 --opt adamw ", family);
+  for (const std::string family : kFamilies) {
+    const std::string flags = model_flags(family) + "--batch 5 --seq 16 --dropout 0.1 ";
     train(family, flags + "--device reference");
     EXPECT_LT(metric(family).back(), metric(family).front() - 0.3);
     for (const int micro_batch : {1, 2, 5}) {
@@ -21,11 +30,15 @@ TEST_P(Training, GivesTheReferencesLossesAtEveryMicroBatch) {
 }
 
 TEST_P(Training, MatchesTheReferenceOnOddShapes) {
-  for (const int seq : {1, 7, 33, 257}) {
-    const std::string flags = fmt::format("--seq {} --batch 3 --width 30 --heads 3 --vocab 259 --steps 3 ", seq);
-    train(fmt::format("want{}", seq), flags + "--device reference");
-    train(fmt::format("got{}", seq), here(flags));
-    expect_close(fmt::format("got{}", seq), fmt::format("want{}", seq), 1e-4);
+  for (const std::string family : kFamilies) {
+    for (const int seq : {1, 7, 33, 257}) {
+      const std::string flags = fmt::format(
+          "--width 30 --heads 3 {} --seq {} --batch 3 --vocab 259 --steps 2 --val-tokens 1 ", model_flags(family), seq);
+      const std::string out = family + std::to_string(seq);
+      train(out + "-wanted", flags + "--device reference");
+      train(out, here(flags));
+      expect_close(out, out + "-wanted", 1e-4);
+    }
   }
 }
 
@@ -66,6 +79,19 @@ TEST_P(Training, StopsWhenItDivergesAndSavesNoBadWeights) {
   }
 }
 
+TEST_P(Training, NoFamilySavesAWeightThatIsNotFinite) {
+  for (const std::string family : kFamilies) {
+    for (const std::string optimizer : {"adamw", "muon", "sr4"}) {
+      const std::string out = family + optimizer;
+      const std::string flags = "--lr 1e30 --clip 0 --warmup 0 --save-every 1 --keep 0 --steps 50 --opt " + optimizer;
+      EXPECT_THAT(train(out, here(model_flags(family) + flags), 1).err, testing::ContainsRegex("error: .*step [0-9]"))
+          << out;
+      for (const std::string& name : names_in(out + "/checkpoints"))
+        EXPECT_TRUE(holds_finite_floats(folder_ / out / "checkpoints" / name / "model.safetensors")) << out << name;
+    }
+  }
+}
+
 TEST_P(Training, BenchAndProfileReportAStep) {
   const std::string flags = here("--model gpt2 --layers 2 --width 64 --seq 32 --batch 4 --micro-batch 2 --steps 2");
   const Json bench = run_json("bench " + flags);
@@ -98,7 +124,7 @@ TEST_F(Commands, TrainRefusesBadInputBeforeWritingAnything) {
       {"--data empty.txt", {"empty.txt"}},
       {"--data ten.txt --val-fraction 0", {"10", "33"}},
       {"--data window.txt --val-fraction 0", {"32", "33"}},
-      {"--vocab 100", {"text.txt", "100"}},
+      {"--vocab 100", {"text.txt has the id 114 at token offset 0,", "100 ids"}},
       {"--width 30 --heads 4", {"--heads 4", "--width 30"}},
       {"--stesp 3", {"--stesp", "--steps"}},
       {"--steps 0", {"--steps", "1 or more"}},
@@ -110,6 +136,7 @@ TEST_F(Commands, TrainRefusesBadInputBeforeWritingAnything) {
       {"--opt sgd", {"sgd", "adamw"}},
       {"--model bert", {"bert", "gpt2-124m"}},
       {"--precision fp4", {"fp4", "bf16"}},
+      {"--precision fp8", {"cannot compute in fp8", "bf16"}},
       {"--device tpu", {"tpu", "cpu"}},
       {"--memory-limit 1MiB", {"1.0 MiB", "--memory-limit"}},
       {"--width 1000000 --heads 1000", {"needs at least", "--width"}},
@@ -128,7 +155,9 @@ TEST_F(Commands, TrainRefusesBadInputBeforeWritingAnything) {
   EXPECT_THAT(run("train --data text.txt", 2).err, HasSubstr("--out"));
   EXPECT_THAT(run("trian", 2).err, HasSubstr("trian"));
   if (!has_gpu()) {
-    EXPECT_THAT(train("run", "--device cuda", 2).err, HasSubstr("--device cpu"));
+    for (const char* flags : {"--device cuda", "--device auto --gpus 8"})
+      EXPECT_THAT(train("run", flags, 2).err, HasSubstr("--device cpu")) << flags;
+    EXPECT_FALSE(fs::exists(folder_ / "run"));
   }
 }
 
@@ -182,6 +211,11 @@ TEST_F(Commands, TrainNeedsOnlyDataAndAFolder) {
   EXPECT_THAT(read_file(folder_ / "run/samples.jsonl"), HasSubstr("smith"));
 }
 
+TEST_F(Commands, TheNextCommandCanBePastedIntoAShell) {
+  EXPECT_THAT(train("\"Zoë's run\"", "--stop-after 1").err, HasSubstr(R"(lmsmith train --out 'Zoë'\''s run')"));
+  EXPECT_THAT(train("runs/plain").err, HasSubstr("lmsmith generate runs/plain --prompt TEXT\n"));
+}
+
 TEST_F(Commands, ARunsConfigRepeatsItAndTheCommandLineWins) {
   train("run", "--lr 0.002 --dropout 0.1");
   run("train --config run/config.toml --out again");
@@ -203,7 +237,8 @@ TEST_F(Commands, ADryRunPlansForAnotherMachineAndWritesNothing) {
 }
 
 TEST_F(Commands, HelpHasAnExampleForEachCommand) {
-  for (const std::string command : {"train", "generate", "eval", "bench", "profile"}) {
+  for (const std::string command : {"train", "llmc", "report", "generate", "eval", "export", "prepare", "tokenize",
+                                    "train-tokenizer", "bench", "profile", "doctor"}) {
     EXPECT_THAT(run("--help").out, HasSubstr("  " + command));
     EXPECT_THAT(run(command + " --help").out, HasSubstr("Example:\n  lmsmith " + command));
   }

@@ -86,7 +86,7 @@ TEST_P(Using, ATunedModelGivesItsReplyAndStops) {
       exact("train --init base --data chats.jsonl --val-fraction 0 --out run --lr 0.005 --steps 250");
   run(tuning + " --stop-after 10");
   fs::remove_all(folder_ / "base");
-  run(tuning);
+  EXPECT_THAT(run(tuning).err, HasSubstr("add --chat"));
   EXPECT_EQ(generated("--chat --prompt ping --temperature 0").at("text"), "pong!");
   EXPECT_EQ(generated("--chat --prompt tick --temperature 0").at("text"), "tock");
 }

@@ -27,7 +27,7 @@ install(DIRECTORY docs examples DESTINATION share/doc/lmsmith)
 install(DIRECTORY recipes DESTINATION share/lmsmith OPTIONAL)
 
 install(EXPORT lmsmith NAMESPACE lmsmith:: FILE lmsmith-config.cmake DESTINATION lib/cmake/lmsmith)
-write_basic_package_version_file(lmsmith-config-version.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(lmsmith-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/lmsmith-config-version.cmake DESTINATION lib/cmake/lmsmith)
 
 set(CPACK_GENERATOR TGZ)

@@ -92,6 +92,11 @@ void assign(const Flag& flag, const std::string& text) {
   }
 }
 
+// A reader that has gone has also asked the run to stop, and must not cost it the save.
+void print_line(std::string_view line) try { print_result(line); } catch (const Error&) {
+  if (os::StopSignals::request() == os::StopRequest::none) throw;
+}
+
 int run(Flags& command_line) {
   llmc::Options options;
   int64_t threads = 0;
@@ -114,7 +119,7 @@ int run(Flags& command_line) {
     refuse("-pi {} is not known; use mpi, tcp or fs", options.start_method);
   }
   options.device.threads = static_cast<int>(threads);
-  const os::StopRequest stop = llmc::run(options, print_result);
+  const os::StopRequest stop = llmc::run(options, print_line);
   if (stop == os::StopRequest::none) return 0;
   return stop == os::StopRequest::interrupt ? kInterrupted : kTryAgain;
 }

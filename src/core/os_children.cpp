@@ -45,7 +45,7 @@ Forked fork_children(int count, double grace) {
   sigset_t signals;
   sigset_t before;
   sigemptyset(&signals);
-  for (const int signal : {SIGINT, SIGTERM, SIGUSR1, SIGCHLD}) sigaddset(&signals, signal);
+  for (const int signal : {SIGINT, SIGTERM, SIGUSR1, SIGHUP, SIGCHLD}) sigaddset(&signals, signal);
   pthread_sigmask(SIG_BLOCK, &signals, &before);
   std::ignore = std::signal(SIGCHLD, SIG_DFL);  // where it is ignored, statuses are lost
 

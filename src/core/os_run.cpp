@@ -17,7 +17,7 @@
 namespace lmsmith::os {
 namespace {
 
-constexpr std::array kStopSignals{SIGINT, SIGTERM, SIGUSR1};
+constexpr std::array kStopSignals{SIGINT, SIGTERM, SIGUSR1, SIGHUP, SIGPIPE};
 
 std::atomic<StopRequest> stop_request{StopRequest::none};
 std::atomic<int64_t> first_interrupt_ms{0};
@@ -79,7 +79,13 @@ StopSignals::StopSignals() {
   struct sigaction action {};
   action.sa_handler = note_stop;
   action.sa_flags = SA_RESTART;
-  for (size_t i = 0; i < kStopSignals.size(); ++i) sigaction(kStopSignals.at(i), &action, &earlier_actions.at(i));
+  for (size_t i = 0; i < kStopSignals.size(); ++i) {
+    const int signal = kStopSignals.at(i);
+    sigaction(signal, nullptr, &earlier_actions.at(i));
+    // Whoever has seen to these two, as nohup does, wants the run to go on.
+    const bool seen_to = (signal == SIGHUP || signal == SIGPIPE) && earlier_actions.at(i).sa_handler != SIG_DFL;
+    if (!seen_to) sigaction(signal, &action, nullptr);
+  }
 }
 
 StopSignals::~StopSignals() {

@@ -57,7 +57,8 @@ struct Stopped : Error {
   StopRequest request;
 };
 
-// While one exists, Ctrl-C, SIGTERM and SIGUSR1 are only noted. A second Ctrl-C ends the process.
+// While one exists, Ctrl-C, SIGTERM, SIGUSR1, a terminal that closes and a pipe that breaks are only noted. A second
+// Ctrl-C ends the process.
 class StopSignals {
  public:
   StopSignals();

@@ -66,7 +66,7 @@ LMSMITH_ON_EACH_DEVICE(Resuming);
 
 TEST_F(Commands, SignalsSaveAndStopAndTheFolderIsLockedUntilThen) {
   const std::string flags = "--steps 1000000";
-  for (const auto& [signal, status] : {std::pair(SIGINT, 130), {SIGTERM, 75}, {SIGUSR1, 75}}) {
+  for (const auto& [signal, status] : {std::pair(SIGINT, 130), {SIGTERM, 75}, {SIGUSR1, 75}, {SIGHUP, 75}}) {
     const std::string out = std::to_string(signal);
     Process process(folder_, training(out, flags));
     process.wait_for(folder_ / out / "metrics.jsonl");
@@ -78,6 +78,31 @@ TEST_F(Commands, SignalsSaveAndStopAndTheFolderIsLockedUntilThen) {
     train(out, fmt::format("{} --stop-after {}", flags, step + 1));
     EXPECT_EQ(metric(out).size(), step + 1);
   }
+}
+
+TEST_F(Commands, UnderNohupAClosedTerminalStopsNothing) {
+  Process process(folder_, training("run", "--steps 1000000"), RLIM_INFINITY, "/usr/bin/env --ignore-signal=HUP");
+  const fs::path metrics = folder_ / "run/metrics.jsonl";
+  process.wait_for(metrics);
+  process.signal(SIGHUP);
+  process.wait_for(metrics, fs::file_size(metrics) + 2000);
+  process.signal(SIGINT);
+  EXPECT_EQ(process.finish().status, 130);
+}
+
+TEST_F(Commands, AReaderThatLeavesCostsNoStep) {
+  folder_.write("until.sh", R"(word=$1; shift; "$@" 2>&1 | /usr/bin/grep -q "$word")");
+  const auto run_until = [&](const std::string& word, const std::string& arguments) {
+    EXPECT_EQ(Process(folder_, arguments, RLIM_INFINITY, "/bin/sh until.sh " + word).finish().status, 0);
+  };
+  run_until("validation", training("run", "--steps 1000000 --val-every 5"));
+  const auto step = static_cast<int>(metric("run").size());
+  EXPECT_TRUE(fs::exists(checkpoint("run", step)));
+
+  run("prepare text.txt --tokenizer bytes --out shards");
+  run_until("norm",
+            "llmc -e ./run -i shards/train_*.bin -j shards/val_*.bin -b 2 -t 32 -x 1000000 -s 0 -o log --device cpu");
+  EXPECT_THAT(names_in("log"), testing::Contains(testing::StartsWith("DONE_")));
 }
 
 TEST_F(Commands, AChangeToTheMathematicsIsRefusedEvenOnAFinishedRun) {

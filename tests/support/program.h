@@ -46,6 +46,7 @@ class Process {
     if (id_ != 0) return;
     const rlimit limit{largest_file, largest_file};
     if (largest_file != RLIM_INFINITY) setrlimit(RLIMIT_FSIZE, &limit);
+    for (const int inherited : {SIGHUP, SIGPIPE}) std::signal(inherited, SIG_DFL);
     dup2(open("/dev/null", O_RDONLY), STDIN_FILENO);
     dup2(creat(out.c_str(), 0600), STDOUT_FILENO);
     dup2(creat(err.c_str(), 0600), STDERR_FILENO);

@@ -2,6 +2,7 @@
 #define ZLIB_CONST
 #include <zlib.h>
 #include <zstd.h>
+#include <zstd_errors.h>
 
 #include <algorithm>
 #include <cstring>
@@ -87,6 +88,7 @@ class ZstdStream : public Layer {
     ZSTD_outBuffer out{output, sizeof output, 0};
     const size_t status = ZSTD_decompressStream(context_.get(), &out, &in);
     source().skip(in.pos);
+    if (ZSTD_getErrorCode(status) == ZSTD_error_memory_allocation) throw std::bad_alloc();
     if (ZSTD_isError(status) != 0) refuse_damaged(source(), "zstd", ZSTD_getErrorName(status));
     frame_is_complete_ = status == 0;
     if (bytes.empty() && out.pos == 0 && !frame_is_complete_) refuse_truncated(source(), "zstd");

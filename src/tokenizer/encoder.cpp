@@ -46,6 +46,8 @@ void encode_afresh(const Vocabulary& vocabulary, std::string_view piece, std::ve
 Encoder::Encoder(Tokenizer tokenizer, size_t expected_bytes)
     : tokenizer_(std::move(tokenizer)),
       words_(tokenizer_.is_bytes() ? 0 : std::bit_ceil(std::min(expected_bytes / 16, kMaxWords))) {
+  if (!tokenizer_.can_decode())
+    refuse("there are {} ids but no tokenizer to make them from text; give one with --tokenizer", tokenizer_.size());
   if (!tokenizer_.can_encode())
     refuse("the tokenizer {} has no merges, so it cannot encode text; give --tokenizer a tokenizer.json",
            tokenizer_.name());

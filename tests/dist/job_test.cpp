@@ -238,15 +238,17 @@ TEST_F(Job, CrossesTwoNetworkNamespaces) {
 }
 
 TEST_F(Job, ZeroOneHalvesTheOptimizersMemory) {
-  const auto bench = [&](int zero) {
-    return run_json(
-        fmt::format("bench --model gpt2 --layers 2 --width 512 --seq 4 --batch 2 --steps 1 --device cpu --threads 1 "
-                    "--gpus 2 --zero {}",
-                    zero));
-  };
-  const Json whole = bench(0);
-  const double saved = whole["peak_device_bytes"].get<double>() - bench(1)["peak_device_bytes"].get<double>();
-  EXPECT_NEAR(saved / whole["optimizer_bytes"].get<double>(), 0.5, 0.1);
+  // In bf16 the master weights, half the size of the moments, are halved as well.
+  for (const auto& [precision, share] : {std::pair{"fp32", 0.5}, std::pair{"bf16", 0.75}}) {
+    const std::string bench = fmt::format(
+        "bench --model gpt2 --layers 2 --width 512 --seq 4 --batch 2 --steps 1 --device cpu --threads 1 --gpus 2 "
+        "--precision {}",
+        precision);
+    const Json whole = run_json(bench + " --zero 0");
+    const Json sharded = run_json(bench + " --zero 1");
+    const double saved = whole["peak_device_bytes"].get<double>() - sharded["peak_device_bytes"].get<double>();
+    EXPECT_NEAR(saved / whole["optimizer_bytes"].get<double>(), share, 0.1) << precision;
+  }
 }
 
 TEST_F(Job, LlmcMeetsByItsFlagsAndResumesInOneProcess) {

@@ -83,7 +83,8 @@ TEST_P(Training, NoFamilySavesAWeightThatIsNotFinite) {
   for (const std::string family : kFamilies) {
     for (const std::string optimizer : {"adamw", "muon", "sr4"}) {
       const std::string out = family + optimizer;
-      const std::string flags = "--lr 1e30 --clip 0 --warmup 0 --save-every 1 --keep 0 --steps 50 --opt " + optimizer;
+      // A soft cap can hide a smaller rate, since it passes no gradient once it saturates.
+      const std::string flags = "--lr 1e38 --clip 0 --warmup 0 --save-every 1 --keep 0 --steps 50 --opt " + optimizer;
       EXPECT_THAT(train(out, here(model_flags(family) + flags), 1).err, testing::ContainsRegex("error: .*step [0-9]"))
           << out;
       for (const std::string& name : names_in(out + "/checkpoints"))

@@ -1,11 +1,5 @@
 // Settings as TOML.
-
-// Bad input can break toml++'s assertions before it is refused, and with NDEBUG the compiler would rely on them.
-#undef NDEBUG
-#define TOML_ASSERT(condition) static_cast<void>(0)
-
 #include <fmt/format.h>
-#include <toml++/toml.h>
 
 #include <algorithm>
 #include <cmath>
@@ -14,6 +8,7 @@
 #include "core/log.h"
 #include "core/portable.h"
 #include "engine/settings.h"
+#include "engine/toml.h"
 
 namespace lmsmith {
 namespace {

@@ -11,7 +11,8 @@ class Library : public testing::Test {
  protected:
   Library() {
     std::string lines;
-    for (int line = 0; line < 100; ++line) lines += "abcdefg\n";
+    // Nine bytes, so that windows of 16 start at every letter, as prompts do.
+    for (int line = 0; line < 100; ++line) lines += "abcdefgh\n";
     text_ = folder_.write("text.txt", lines);
     setenv("LMSMITH_CACHE", (folder_ / "cache").c_str(), 1);
     set_quiet(true);
@@ -54,11 +55,11 @@ TEST_F(Library, ATrainedModelScoresAndContinuesItsText) {
   EXPECT_EQ(model.detokenize(model.tokenize("ß語")), "ß語");
 
   EXPECT_EQ(model.generate("a", {.max_tokens = 2, .temperature = 0}), "bc");
-  EXPECT_EQ(model.generate("def", {.max_tokens = 20, .temperature = 0}), "g\nabcdefg\nabcdefg\nab");
+  EXPECT_EQ(model.generate("def", {.max_tokens = 20, .temperature = 0}), "gh\nabcdefgh\nabcdefgh");
   EXPECT_EQ(model.generate("a", {.temperature = 0}, [](std::string_view text) { return text != "d"; }), "bcd");
 
   const Evaluation result = model.evaluate({text_});
-  EXPECT_EQ(result.tokens, 799);
+  EXPECT_EQ(result.tokens, 899);
   EXPECT_LT(result.loss, 0.2);
   EXPECT_NEAR(result.bits_per_byte.value(), result.loss / std::log(2), 1e-9);
 

@@ -209,7 +209,8 @@ TEST_F(Commands, TrainNeedsOnlyDataAndAFolder) {
   EXPECT_EQ(result.at("best_val_loss"), std::ranges::min(metric("run", "val_loss")));
   EXPECT_THAT(names_in("run"), testing::ElementsAre("best", "checkpoints", "config.toml", "metrics.jsonl",
                                                     "samples.jsonl", "tensorboard"));
-  EXPECT_THAT(read_file(folder_ / "run/samples.jsonl"), HasSubstr("smith"));
+  // Which of the text's words a sample holds is chance.
+  EXPECT_THAT(read_file(folder_ / "run/samples.jsonl"), testing::ContainsRegex("(smith|forges|small|model) "));
 }
 
 TEST_F(Commands, TheNextCommandCanBePastedIntoAShell) {

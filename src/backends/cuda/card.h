@@ -22,8 +22,7 @@ class Card {
  private:
   int index_;
   cudaDeviceProp properties_{};
-  std::function<int64_t()> used_by_all_;  // the driver's count; empty where it cannot be asked
-  int64_t used_by_others_ = 0;
+  std::function<int64_t()> used_;  // by this process, as the driver counts it; empty where it cannot be asked
 };
 
 // The compute capability that the kernels now loaded were compiled for, which may be below the card's.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "core/fail.h"
 #include "core/random.h"
@@ -32,14 +33,16 @@ std::vector<int32_t> random_ids(const Case& test, uint32_t stream, bool with_gap
   return ids;
 }
 
-// No memory is shared, so that what an op fails to write stays poisoned.
+// No memory is shared, so that what an op fails to write stays poisoned. Only the libraries' large workspaces are.
 MemoryPlan guarded_plan(Program& program, const Target& target) {
   MemoryPlan plan = plan_memory(program, target);
-  plan.device_bytes = plan.host_bytes = 0;
+  int64_t& end = plan.device_bytes = 0;
+  std::map<int64_t, int64_t> workspaces;  // the offset of each size
   for (size_t id = 0; id < program.buffers.size(); ++id) {
-    int64_t& end = program.buffers[id].space == Space::device ? plan.device_bytes : plan.host_bytes;
-    plan.offsets[id] = end;
-    end += round_up(program.buffers[id].bytes + kGuardBytes, kBufferAlignment);
+    const Buffer& buffer = program.buffers[id];
+    const bool shared = buffer.purpose == Purpose::scratch && buffer.bytes >= 8 * kMiB;
+    plan.offsets[id] = shared ? workspaces.try_emplace(buffer.bytes, end).first->second : end;
+    if (plan.offsets[id] == end) end += round_up(buffer.bytes + kGuardBytes, kBufferAlignment);
   }
   return plan;
 }
@@ -55,20 +58,35 @@ void poison(Executable& executable, const Tensor& tensor) {
 
 void poison_all(Executable& executable, const Parameters& parameters) {
   const Program& program = executable.program();
+  std::set<const std::byte*> done;
   for (int32_t id = 0; id < std::ssize(program.buffers); ++id) {
+    const Buffer& buffer = program.buffers[id];
     poison(executable, guard_of(program, id));
-    if (program.buffers[id].temporary()) poison(executable, {id, DType::u8, 0, 1, program.buffers[id].bytes});
+    if (buffer.temporary() && done.insert(executable.address_of({id})).second)
+      poison(executable, {id, DType::u8, 0, 1, buffer.bytes});
   }
   for (const Parameter& parameter : parameters.list()) {
     if (parameters.gradients) poison(executable, parameter.in(parameters.gradients));
   }
 }
 
+// Many at a time: where programs share a GPU, each wait for it takes milliseconds.
 void check_guards(Executable& executable) {
-  std::string guard(kGuardBytes, 0);
+  const MemoryPlan& plan = executable.plan();
+  std::string window;
+  Range held;
+  std::set<int64_t> checked;
   for (int32_t id = 0; id < std::ssize(executable.program().buffers); ++id) {
-    executable.download(guard_of(executable.program(), id), guard.data());
-    if (guard.find_first_not_of(kPoison) != std::string::npos) fail("a kernel wrote past the end of buffer {}", id);
+    if (!checked.insert(plan.offsets[id]).second) continue;
+    Tensor guard = guard_of(executable.program(), id);
+    const int64_t first = plan.offsets[id] + guard.offset;
+    if (first + kGuardBytes > held.end) {
+      held = {first, std::min(first + kMiB, plan.device_bytes)};
+      window.resize(guard.cols = held.size());
+      executable.download(guard, window.data());
+    }
+    if (window.substr(first - held.first, kGuardBytes) != std::string(kGuardBytes, kPoison))
+      fail("a kernel wrote past the end of buffer {}", id);
   }
 }
 

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <optional>
 
+#include "core/cache_folders.h"
 #include "core/fail.h"
 #include "core/log.h"
 #include "core/os.h"
@@ -25,17 +26,6 @@ struct Header {
   Tally tally;
 };
 constexpr int64_t kHeaderBytes = sizeof(Header);
-
-std::vector<fs::path> cache_folders() {
-  std::vector<fs::path> folders;
-  const auto add = [&](const char* variable, const char* below) {
-    if (const auto root = os::environment(variable); root && !root->empty()) folders.push_back(fs::path(*root) / below);
-  };
-  add("LMSMITH_CACHE", "tokens");
-  add("XDG_CACHE_HOME", "lmsmith/tokens");
-  add("HOME", ".cache/lmsmith/tokens");
-  return folders;
-}
 
 uint64_t key_of(std::span<const DataFile> files, const DataOptions& options, const Tokenizer& tokenizer) {
   uint64_t key =
@@ -93,7 +83,7 @@ void sweep(const fs::path& folder, const std::string& entry) {
 
 // The first folder that can be written to, with the lock that makes other processes, such as ranks, wait for this one.
 fs::path lock_entry(const std::string& entry, std::optional<RandomAccessFile>& lock) {
-  std::vector<fs::path> folders = cache_folders();
+  std::vector<fs::path> folders = cache_folders("tokens");
   folders.push_back(fs::path(os::environment("TMPDIR").value_or("/tmp")) / fmt::format("lmsmith-{}", os::user_id()));
   for (const fs::path& folder : folders) {
     try {

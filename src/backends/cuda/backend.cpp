@@ -151,7 +151,7 @@ class CudaBackend final : public Backend {
   Card card_;  // first, since it chooses the device
   Stream stream_ = make_stream();
   Uploader uploader_;
-  Blas blas_;
+  Blas blas_{card_.properties().name};
   std::unique_ptr<CudnnAttention> cudnn_;
   Context context_;
   CudaTarget target_{{}};

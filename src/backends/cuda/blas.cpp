@@ -161,7 +161,9 @@ class Blas::Plan {
   Handle<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> product_;
 };
 
-Blas::Blas() { check(cublasLtCreate(&handle_), "starting"); }
+Blas::Blas(const std::string& card) : table_(fmt::format("{} cublaslt {}", card, cublasLtGetVersion())) {
+  check(cublasLtCreate(&handle_), "starting");
+}
 Blas::~Blas() { cublasLtDestroy(handle_); }
 
 Blas::Plan& Blas::plan_for(const Matmul& op, const Tensor& workspace, bool tf32) {
@@ -175,10 +177,15 @@ void Blas::multiply(const Matmul& op, const Tensor& workspace, const Context& co
 }
 
 void Blas::tune(const Matmul& op, const Tensor& workspace, const Context& context) {
-  constexpr int kRounds = 3;
-  constexpr int kRepeats = 4;
   Plan& plan = plan_for(op, workspace, context.tf32);
   if (std::exchange(plan.tuned, true)) return;
+  plan.chosen = table_.choose(key_of(op, workspace, context.tf32), plan.candidates.size(),
+                              [&] { return fastest_of(plan, op, workspace, context); });
+}
+
+size_t Blas::fastest_of(Plan& plan, const Matmul& op, const Tensor& workspace, const Context& context) {
+  constexpr int kRounds = 3;
+  constexpr int kRepeats = 4;
   Matmul trial = op;
   const std::array memory{random_like(trial.a), random_like(trial.b), random_like(trial.out)};
   if (op.residual == op.out) trial.residual = trial.out;
@@ -194,9 +201,10 @@ void Blas::tune(const Matmul& op, const Tensor& workspace, const Context& contex
     const std::vector<double> laps = stopwatch.laps();
     for (size_t i = 0; round > 0 && i < laps.size(); ++i) seconds[i] += laps[i] / (kRounds * kRepeats);
   }
-  plan.chosen = std::ranges::min_element(seconds) - seconds.begin();
+  const size_t fastest = std::ranges::min_element(seconds) - seconds.begin();
   notice("{}: algorithm {} takes {:.1f} us, and the heuristic's {:.1f} us", key_of(op, workspace, context.tf32),
-         plan.chosen, 1e6 * seconds[plan.chosen], 1e6 * seconds[0]);
+         fastest, 1e6 * seconds[fastest], 1e6 * seconds[0]);
+  return fastest;
 }
 
 }  // namespace lmsmith::cuda

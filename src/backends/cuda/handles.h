@@ -51,14 +51,11 @@ inline Memory allocate_pinned(int64_t bytes) {
 // Times stretches of a stream's work without making it wait.
 class Stopwatch {
  public:
-  explicit Stopwatch(cudaStream_t stream, unsigned record_flags = cudaEventRecordDefault)
-      : stream_(stream), record_flags_(record_flags) {
-    lap();
-  }
+  explicit Stopwatch(cudaStream_t stream) : stream_(stream) { lap(); }
 
   void lap() {
     marks_.push_back(make_event(cudaEventDefault));
-    check(cudaEventRecordWithFlags(marks_.back().get(), stream_, record_flags_), "timing");
+    check(cudaEventRecord(marks_.back().get(), stream_), "timing");
   }
 
   // In seconds. It waits for the stream.
@@ -75,7 +72,6 @@ class Stopwatch {
 
  private:
   cudaStream_t stream_;
-  unsigned record_flags_;
   std::vector<Event> marks_;
 };
 

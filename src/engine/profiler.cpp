@@ -4,7 +4,7 @@
 
 #include "core/random.h"
 #include "core/stopwatch.h"
-#include "ops/matmul.h"
+#include "ops/logit_gradient.h"
 
 namespace lmsmith {
 namespace {
@@ -26,14 +26,15 @@ std::string name_of(const Matmul& op) {
   return name;
 }
 
-OpTime describe(const Op& op, const Routine& routine, Precision precision, const Ceilings& ceilings) {
+OpTime describe(const Op& op, const Routine& routine, const Ceilings& ceilings) {
   const auto* product = op.as<Matmul>();
   OpTime time{.name = product != nullptr ? name_of(*product) : std::string(op.name()),
               .routine = routine.name,
               .flops = op.flops(),
               .bytes = static_cast<double>(op.bytes_moved())};
   // The ceiling of an FP8 program is measured in bf16, and its matrix units run FP8 twice as fast.
-  const double rate = precision == Precision::fp8 && product != nullptr && is_fp8(product->a.dtype) ? 2 : 1;
+  const bool in_fp8 = (product != nullptr && is_fp8(product->a.dtype)) || op.as<LogitGradient>() != nullptr;
+  const double rate = in_fp8 ? 2 : 1;
   time.floor_seconds = std::max(time.flops / (rate * ceilings.flops), time.bytes / ceilings.bytes);
   return time;
 }
@@ -85,7 +86,7 @@ std::vector<OpTime> time_ops(Benchmark& benchmark, int64_t steps, const Ceilings
       if (routine.name == kFirstPassName) at = 0;
       for (size_t i = 0; i < seconds.size(); ++i, ++at) {
         if (at == calls.size()) {
-          calls.push_back(describe(routine.ops[i], routine, benchmark.device().precision, ceilings));
+          calls.push_back(describe(routine.ops[i], routine, ceilings));
           timings.emplace_back();
         }
         timings[at].push_back(seconds[i]);

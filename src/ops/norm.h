@@ -14,6 +14,7 @@ struct Norm {
   Tensor out;
   Tensor statistics;  // [rows, 2] f32: the mean and the inverse of that root
   Byproducts also;
+  bool quantises = false;  // set by fusion: `out` gets what QuantiseRows makes of the result
 
   void operands(Operands& o) { also.operands(o.reads(in, gain, bias).writes(out, statistics)); }
   void backward(Tape& tape) const;

@@ -18,10 +18,11 @@ struct TokenShift {
   Tensor in, mixes;
   Tensor previous;  // when decoding: the row before the first, which then becomes the last
   Mixed out;
+  Mixed quantised;  // set by fusion: what QuantiseRows makes of each result, which may then be discarded
 
   void operands(Operands& o) {
     o.reads(in, mixes).updates(previous);
-    for (Tensor& tensor : out) o.writes(tensor);
+    for (int m = 0; m < kMostMixes; ++m) o.writes(out[m], quantised[m]);
   }
   void backward(Tape& tape) const;
 };

@@ -6,6 +6,7 @@
 
 #include <cmath>
 
+#include "ops/elementwise.h"
 #include "ops/sr4.h"
 
 namespace lmsmith {
@@ -14,6 +15,7 @@ namespace lmsmith {
 struct QuantiseRows {
   static constexpr const char* kName = "quantise_rows";
   Tensor in, out;
+  Activation activation = Activation::none;  // set by fusion: applied to `in` first
 
   void operands(Operands& o) { o.reads(in).writes(out); }
   void backward(Tape& tape) const;

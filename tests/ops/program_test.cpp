@@ -7,6 +7,7 @@
 #include "ops/passes/fuse.h"
 #include "ops/planner.h"
 #include "ops/step_state.h"
+#include "ops/ternary.h"
 #include "support/testing.h"
 
 namespace lmsmith {
@@ -102,6 +103,17 @@ TEST(Fusion, AsksTheTarget) {
   EXPECT_EQ(step.count("cross_entropy"), 2);
 }
 
+TEST(Fusion, LeavesOnlyTheRoundingOfActivationsAndHeadsInATernaryModel) {
+  Step step(completed({.family = "rwkvx", .layers = 3, .width = 128, .vocab = 256, .context = 64, .ternary = true}),
+            Precision::bf16, 2, 128);
+  fuse(step.program, kHopper);
+  std::map<Activation, int> roundings;
+  for (const Op& op : step.ops()) {
+    if (const auto* quantise = op.as<QuantiseRows>()) ++roundings[quantise->activation];
+  }
+  EXPECT_THAT(roundings, testing::ElementsAre(testing::Pair(Activation::none, 4), testing::Pair(Activation::relu2, 4)));
+}
+
 TEST(Fp8, TakesEveryProductAndLeavesQuantisingToTheProducers) {
   Step step(gpt2_124m(), Precision::fp8, 8, 8192);
   use_fp8(step.program, step.parameters);
@@ -118,6 +130,7 @@ TEST(Fp8, TakesEveryProductAndLeavesQuantisingToTheProducers) {
     }
     for (const Tensor& output : op.outputs()) written.insert(output.buffer);
   }
+  EXPECT_EQ(step.count("logit_gradient"), 1);
 }
 
 TEST(Fp8, KeepsItsUnitWhenNothingUsefulWasMeasured) {

@@ -147,6 +147,35 @@ Case quantising(int64_t rows, int64_t width) {
           [=](Trial& t) { t.output(quantise_rows(t, t.input(width))); }};
 }
 
+// These three invite the fusions of a ternary model.
+Case quantising(Activation kind, int64_t rows, int64_t width) {
+  return {
+      .name = fmt::format("quantise {} {}x{}, stepwise", kActivationNames.at(static_cast<size_t>(kind)), rows, width),
+      .length = rows,
+      .record = [=](Trial& t) { t.output(quantise_rows(t, activate(t, kind, t.input(width)))); }};
+}
+
+Case quantising_norm(bool centred, int64_t rows, int64_t width) {
+  const auto record = [=](Trial& t) {
+    const Tensor x = t.input(width);
+    const Tensor gain = centred ? t.vector(width, 1) : Tensor{};
+    t.output(
+        quantise_rows(t, centred ? layer_norm(t, x, gain, t.vector(width), kEpsilon) : rms_norm(t, x, gain, kEpsilon)));
+  };
+  return {fmt::format("quantise {} norm {}x{}, stepwise", centred ? "layer" : "rms", rows, width), 1, rows, record};
+}
+
+Case quantising_shift(int64_t sequences, int64_t length, int64_t width) {
+  const auto record = [=](Trial& t) {
+    const Tensor x = t.input(width);
+    const Mixed mixed = token_shift(t, x, t.vector(3 * width, 0.5).reshape(3, width));
+    const Tensor first = quantise_rows(t, mixed[0]);
+    const Tensor last = quantise_rows(t, mixed[2]);
+    t.output(add(t, add(t, first, mixed[1]), add(t, activate(t, Activation::tanh, last), mixed[2])));
+  };
+  return {fmt::format("quantise token shift {}x{}x{}, stepwise", sequences, length, width), sequences, length, record};
+}
+
 Case head(int64_t rows, int64_t width, int64_t chunk, LossShape shape, Mode mode = Mode::train) {
   const auto record = [=](Trial& t) {
     const Tensor hidden = t.input(width, 2);
@@ -301,6 +330,8 @@ std::vector<Case> make_cases() {
       sparsely_attending(2, 70, 2),
       sparsely_attending(1, 400, 1),
       for_gpu(sparsely_attending(2, 700, 2)),
+      for_gpu(sparsely_attending(2, 448, 2)),
+      for_gpu(sparsely_attending(1, 2048, 1)),
       decoding(sparsely_attending(1, 1, 2)),
       decoding(sparsely_attending(1, 200, 2)),
 
@@ -308,6 +339,14 @@ std::vector<Case> make_cases() {
       quantising(37, 512),
       quantising(9, 2048),
       quantising(3, 9001),
+      quantising(gelu, 7, 776),
+      quantising(relu2, 5, 72),
+      quantising(relu2, 3, 2600),
+      quantising_norm(true, 5, 776),
+      quantising_norm(false, 9, 40),
+      quantising_shift(3, 5, 64),
+      quantising_shift(2, 3, 768),
+      quantising_shift(1, 2, 2112),
 
       head(21, 30, 8, {.vocab = 259}),
       head(48, 32, 32, {.vocab = 256, .soft_cap = 3}),

@@ -66,6 +66,17 @@ __device__ void copy_pack(Pack<T, N>& to, const Pack<T, N>& from) {
   }
 }
 
+template <class T>
+__device__ Pack<T> read_pack(const T* aligned) {
+  Pack<T> pack;
+  copy_pack(pack, *reinterpret_cast<const Pack<T>*>(aligned));
+  return pack;
+}
+template <class T>
+__device__ void write_pack(T* aligned, const Pack<T>& pack) {
+  copy_pack(*reinterpret_cast<Pack<T>*>(aligned), pack);
+}
+
 template <int N, class T>
 __device__ bool is_whole_pack(const T* address, int count) {
   return count >= N && reinterpret_cast<uintptr_t>(address) % alignof(Pack<T, N>) == 0;
@@ -230,6 +241,13 @@ template <class... Parameters, class... Arguments>
 void launch_over(const Context& context, void (*kernel)(Parameters...), int64_t items, Arguments... arguments) {
   const Fit size = fit(context, kernel);
   launch(context, kernel, {size.blocks_for(items), size.threads}, arguments...);
+}
+
+// One item a thread: many short blocks keep memory busier than a few that stride.
+template <class... Parameters, class... Arguments>
+void launch_each(const Context& context, void (*kernel)(Parameters...), int64_t items, Arguments... arguments) {
+  const int threads = fit(context, kernel, 128).threads;
+  launch(context, kernel, {dim3(ceil_div(items, threads)), threads}, arguments...);
 }
 
 // Column sums are made in two steps, so that their order never varies: blocks write rows of partial sums, [rows, cols]

@@ -18,17 +18,6 @@ using Fragment = Pack<T>;
 __device__ inline int fragment_row(int e) { return lane() / 4 + (e & 2) * 4; }
 __device__ inline int fragment_col(int e) { return 2 * (lane() % 4) + (e & 1) + (e & 4) * 2; }
 
-template <class T>
-__device__ Pack<T> read_pack(const T* aligned) {
-  Pack<T> pack;
-  copy_pack(pack, *reinterpret_cast<const Pack<T>*>(aligned));
-  return pack;
-}
-template <class T>
-__device__ void write_pack(T* aligned, const Pack<T>& pack) {
-  copy_pack(*reinterpret_cast<Pack<T>*>(aligned), pack);
-}
-
 // Elements e and e + 1, for an even e.
 template <class T>
 __device__ void write_pair(T* aligned, const Fragment<T>& from, int e) {

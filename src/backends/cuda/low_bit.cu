@@ -1,42 +1,48 @@
 // Ternary layers and SR4, from the ops' own functions. No result depends on the size of a launch.
+#include "backends/cuda/activation.cuh"
 #include "backends/cuda/descent.cuh"
-#include "ops/ternary.h"
+#include "backends/cuda/quantise.cuh"
 
 namespace lmsmith::cuda {
 namespace {
 
-// A warp takes a row, whose second reading comes from the cache. N divides its width.
-template <class T, int N>
+template <class T, int kHeld, Activation kKind>
 __global__ void quantise_kernel(const T* in, T* out, int64_t rows, int cols) {
-  using Piece = Pack<T, N>;
-  using Word = std::conditional_t<N == 1, T, uint4>;
-  const auto read = [](const T* from) {
-    Piece piece;
-    reinterpret_cast<Word&>(piece) = *reinterpret_cast<const Word*>(from);
-    return piece;
-  };
-  for (int64_t row = thread_index() / kWarp; row < rows; row += thread_count() / kWarp) {
-    float top = 0;
-#pragma unroll 2
-    for (int col = lane() * N; col < cols; col += kWarp * N) {
-      for (const T value : read(in + row * cols + col).at) top = fmaxf(top, fabsf(static_cast<float>(value)));
+  const int64_t row = row_of_warp(rows);
+  if (row < 0) return;
+  quantise_row<kHeld>(out + row * cols, cols, [&](int col) {
+    const Pack<T> x = read_pack(in + row * cols + col);
+    if constexpr (kKind == Activation::none) {
+      return x;
+    } else {
+      return cast<T>(activated<T, kKind>(widen(x)));
     }
-    const ternary::RowGrid rounded(warp_reduce<Max>(top));
-#pragma unroll 2
-    for (int col = lane() * N; col < cols; col += kWarp * N) {
-      Piece x = read(in + row * cols + col);
-      for (T& value : x.at) value = static_cast<T>(rounded(static_cast<float>(value)));
-      *reinterpret_cast<Word*>(out + row * cols + col) = reinterpret_cast<const Word&>(x);
-    }
-  }
+  });
+}
+
+template <class T>
+__global__ void quantise_ragged_kernel(const T* in, T* out, int64_t rows, int cols) {
+  const int64_t row = row_of_warp(rows);
+  if (row < 0) return;
+  const int64_t end = (row + 1) * cols;
+  float top = 0;
+  for (int64_t i = row * cols + lane(); i < end; i += kWarp) top = fmaxf(top, fabsf(static_cast<float>(in[i])));
+  const ternary::RowGrid rounded(warp_reduce<Max>(top));
+  for (int64_t i = row * cols + lane(); i < end; i += kWarp)
+    out[i] = static_cast<T>(rounded(static_cast<float>(in[i])));
 }
 
 void quantise_rows(const QuantiseRows& op, Context& context) {
   with_type(op.in.dtype, [&](auto zero) {
     using T = decltype(zero);
-    constexpr int kWide = sizeof(uint4) / sizeof(T);
-    launch_over(context, op.in.cols % kWide == 0 ? quantise_kernel<T, kWide> : quantise_kernel<T, 1>,
-                op.in.rows * kWarp, op.in.data<T>(), op.out.data<T>(), op.in.rows, static_cast<int>(op.in.cols));
+    with_held_packs(op.in.cols, [&](auto held) {
+      constexpr int kHeld = decltype(held)::value;
+      auto* kernel = op.in.cols % kPack == 0 ? quantise_kernel<T, kHeld, Activation::none> : quantise_ragged_kernel<T>;
+      if (op.activation == Activation::gelu) kernel = quantise_kernel<T, kHeld, Activation::gelu>;
+      if (op.activation == Activation::relu2) kernel = quantise_kernel<T, kHeld, Activation::relu2>;
+      launch_each(context, kernel, op.in.rows * kWarp, op.in.data<T>(), op.out.data<T>(), op.in.rows,
+                  static_cast<int>(op.in.cols));
+    });
   });
 }
 

@@ -16,7 +16,10 @@ void multiply(const Matmul& op, Context& context) {
 
 void add_matmul_kernels(Kernels& kernels) {
   kernels.add(multiply);
-  if constexpr (hopper::kBuilt) kernels.add(hopper::head_gradient);
+  if constexpr (hopper::kBuilt) {
+    kernels.add(hopper::head_gradient);
+    kernels.add(hopper::logit_gradient);
+  }
 }
 
 }  // namespace lmsmith::cuda

@@ -3,6 +3,7 @@
 //         the bias and the bias of the layer before from the same pass.
 // Floor   65,536 x 768 in bf16 at 3 TB/s: 67 us forward and 134 us backward.
 // A row too wide for one block has its two sums made by a kernel of their own first.
+#include "backends/cuda/quantise.cuh"
 #include "backends/cuda/strips.cuh"
 #include "ops/norm.h"
 
@@ -37,6 +38,12 @@ struct Forward {
 
   __device__ float inverse_root(float squares) const { return rsqrtf(squares * share + epsilon); }
 
+  __device__ static Floats normalised(Floats x, float2 row, const Floats& g, const Floats& b) {
+#pragma unroll
+    for (int j = 0; j < kPack; ++j) x[j] = fmaf((x[j] - row.x) * row.y, g[j], b[j]);
+    return x;
+  }
+
   __device__ void operator()(const Spot& spot, Floats (&x)[kStripRows], Floats* /*sums*/) const {
     Pack<T> loaded[kStripRows];
     spot.load_rows(loaded, in);
@@ -59,13 +66,12 @@ struct Forward {
       if (spot.count(i) == 0) continue;
       const float2 row = measured ? statistics[spot.row + i] : float2{mean[i], inverse_root(scale[i])};
       if (!measured && spot.col == 0) statistics[spot.row + i] = row;
-#pragma unroll
-      for (int j = 0; j < kPack; ++j) x[i][j] = fmaf((x[i][j] - row.x) * row.y, g[j], b[j]);
+      x[i] = normalised(x[i], row, g, b);
     }
   }
 
   // By one warp.
-  __device__ void measure(int64_t row, int64_t cols) const {
+  __device__ float2 measure(int64_t row, int64_t cols) const {
     float mean = 0;
     float squares = 0;
     for (int64_t col = lane() * kPack; centred && col < cols; col += kWarp * kPack) {
@@ -75,8 +81,9 @@ struct Forward {
     for (int64_t col = lane() * kPack; col < cols; col += kWarp * kPack) {
       squares += squares_of(widen(load(in + row * cols + col, count_from(col, cols))), mean, count_from(col, cols));
     }
-    squares = warp_reduce(squares);
-    if (lane() == 0) statistics[row] = {mean, inverse_root(squares)};
+    const float2 found{mean, inverse_root(warp_reduce(squares))};
+    if (lane() == 0) statistics[row] = found;
+    return found;
   }
 };
 
@@ -160,6 +167,18 @@ __global__ void measure_kernel(Body body, int64_t rows, int64_t cols) {
   for (int64_t row = thread_index() / kWarp; row < rows; row += thread_count() / kWarp) body.measure(row, cols);
 }
 
+// For ternary layers. A warp takes a row, and all but its first reading comes from the cache.
+template <class T>
+__global__ void norm_and_quantise_kernel(Forward<T> norm, T* out, int64_t rows, int cols) {
+  const int64_t row = row_of_warp(rows);
+  if (row < 0) return;
+  const float2 statistics = norm.measure(row, cols);
+  quantise_row<2>(out + row * cols, cols, [&](int col) {
+    return cast<T>(norm.normalised(widen(read_pack(norm.in + row * cols + col)), statistics,
+                                   load_optional(norm.gain, col, kPack, 1), load_optional(norm.bias, col, kPack, 0)));
+  });
+}
+
 void forward(const Norm& op, Context& context) {
   with_type(op.in.dtype, [&](auto zero) {
     using T = decltype(zero);
@@ -172,6 +191,10 @@ void forward(const Norm& op, Context& context) {
                           op.epsilon,
                           1 / static_cast<float>(op.in.cols),
                           !strips.spans_rows()};
+    if (op.quantises) {
+      return launch_each(context, norm_and_quantise_kernel<T>, op.in.rows * kWarp, body, op.out.data<T>(), op.in.rows,
+                         static_cast<int>(op.in.cols));
+    }
     if (body.measured)
       launch_over(context, measure_kernel<Forward<T>>, op.in.rows * kWarp, body, op.in.rows, op.in.cols);
     strips.run(body);

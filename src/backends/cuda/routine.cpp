@@ -2,9 +2,12 @@
 
 #include <nvtx3/nvToolsExt.h>
 
+#include <optional>
+
 #include "backends/cuda/blas.h"
 #include "backends/cuda/collectives.h"
-#include "backends/cuda/handles.h"
+#include "backends/cuda/lanes.h"
+#include "ops/loss.h"
 
 namespace lmsmith::cuda {
 namespace {
@@ -40,11 +43,8 @@ class GraphRoutine final : public Runnable {
   void run() override {
     const Team::Wait wait = wait_in(context_);
     tune_once();
-    const auto launch_all = [&] {
-      for (size_t i = 0; i < ops_.size(); ++i) launch(i);
-    };
     if (!options_.graph) return launch_all();
-    if (!graph_) graph_ = capture(context_.stream, launch_all);
+    if (!graph_) graph_ = capture(context_.stream, [this] { launch_all(); });
     check(cudaGraphLaunch(graph_.get(), context_.stream), "launching a graph");
   }
 
@@ -66,12 +66,34 @@ class GraphRoutine final : public Runnable {
     (*kernels_[i])(ops_[i], context_);
   }
 
+  void launch_all() {
+    for (size_t first = 0, end = 0; first < ops_.size(); first = end) {
+      end = end_of_independent(ops_, first);
+      end - first > 1 ? launch_side_by_side(first, end) : launch(first);
+    }
+  }
+
+  void launch_side_by_side(size_t first, size_t end) {
+    if (!lanes_) lanes_.emplace();
+    lanes_->fork(context_.stream);
+    for (size_t i = first; i < end; ++i) {
+      Context lane = lanes_->context_for(i, ops_[i], context_);
+      (*kernels_[i])(ops_[i], lane);
+    }
+    lanes_->join(context_.stream);
+  }
+
   void tune_once() {
     if (!std::exchange(options_.tune, false)) return;
     for (const Op& op : ops_) {
       const auto* product = op.as<Matmul>();
       if (product != nullptr && !hopper_takes(context_.abilities, *product))
         context_.blas->tune(*product, op.scratch, context_);
+      if (const auto* head = op.as<HeadGradient>()) {
+        const Tensor workspace = op.scratch.slice(0, blas_workspace_bytes(context_.abilities));
+        context_.blas->tune(weight_gradient(head->scores, head->hidden, head->d_weight), workspace, context_);
+        context_.blas->tune({head->scores, head->weight, head->d_hidden}, workspace, context_);
+      }
     }
   }
 
@@ -79,6 +101,7 @@ class GraphRoutine final : public Runnable {
   std::vector<const Kernels::Kernel*> kernels_;
   Context context_;
   RunOptions options_;
+  std::optional<Lanes> lanes_;
   GraphInstance graph_;
 };
 

@@ -3,8 +3,10 @@
 // A block owns one chunk of one head's keys. It gathers the queries that chose that chunk, in order and 64 at a time,
 // and leaves each a partial result in the slot of that choice. Another kernel then joins each query's slots. On the way
 // back, the chunk's own gradients stay in the block's registers.
+//
+// On Hopper, short sequences only choose here, and then go through the dense kernels with a mask.
 #include "backends/cuda/fragment.cuh"
-#include "ops/sparse_attention.h"
+#include "backends/cuda/hopper/kernels.h"
 
 namespace lmsmith::cuda {
 namespace {
@@ -72,44 +74,58 @@ __global__ void append_kernel(Problem<T> p) {
 // Of those among the pass's first `count` chunks that it finishes.
 template <class T>
 __global__ void means_kernel(Problem<T> p, int count, float* means) {
-  for (int64_t i = thread_index(); i < p.tasks * count * kHead; i += thread_count()) {
-    const int64_t task = i / kHead / count;
-    const int chunk = p.start() / kChunk + static_cast<int>(i / kHead % count);
+  for (int64_t i = thread_index(); i < p.tasks * count * kSharers; i += thread_count()) {
+    const int64_t task = i / kSharers / count;
+    const int chunk = p.start() / kChunk + static_cast<int>(i / kSharers % count);
+    const int64_t col = i % kSharers * kPack;
     if ((chunk + 1) * kChunk > p.start() + p.length) continue;
-    const T* keys = p.key(task, chunk * kChunk) + i % kHead;
+    const T* keys = p.key(task, chunk * kChunk) + col;
     const int64_t stride = (p.cache == nullptr ? 3 : 2) * p.width();
-    float sum = 0;
-#pragma unroll 16
-    for (int s = 0; s < kChunk; ++s) sum += static_cast<float>(keys[s * stride]);
-    means[p.mean_offset(task, chunk) + i % kHead] = sum / kChunk;
+    Floats mean{};
+#pragma unroll 8
+    for (int s = 0; s < kChunk; ++s) {
+      const Floats key = widen(read_pack(keys + s * stride));
+#pragma unroll
+      for (int j = 0; j < kPack; ++j) mean[j] += key[j] / kChunk;
+    }
+    write_pack(means + p.mean_offset(task, chunk) + col, mean);
   }
 }
 
-// A thread takes a query, and its warp reads the same means.
+// A warp takes 32 queries of one task. To read each mean only once, a lane multiplies eight channels of eight queries,
+// held in such an order that three exchanges leave it with the whole score of its own.
 template <class T>
 __global__ void __launch_bounds__(kThreads) choose_kernel(Problem<T> p, const float* means, int reach) {
-  for (int64_t index = thread_index(); index < p.tasks * p.length; index += thread_count()) {
-    const int64_t task = index / p.length;
-    const auto row = static_cast<int>(index % p.length);
-    const int own = (p.start() + row) / kChunk;
-    Floats query[kSharers];
+  const int64_t padded = round_up(p.length, kWarp);
+  const int64_t task = thread_index() / padded;
+  if (task >= p.tasks) return;
+  const auto row = static_cast<int>(thread_index() % padded);
+  const int col = lane() % kSharers * kPack;
+  Floats queries[kSharers];
 #pragma unroll
-    for (int i = 0; i < kSharers; ++i) query[i] = widen(read_pack(p.qkv + p.offset(task, row, 3) + i * kPack));
-    const float* first_mean = means + p.mean_offset(task, 0);
-    Chooser chooser(own);
-    for (int chunk = max(own - reach, 0), slot = chunk % p.ring; chunk < own; ++chunk) {
-      Floats sums{};
+  for (int i = 0; i < kSharers; ++i)
+    queries[i] = widen(read_pack(p.qkv + p.offset(task, min(row ^ i, p.length - 1), 3) + col));
+
+  const int own = (p.start() + row) / kChunk;
+  const int first = max(__shfl_sync(kAllLanes, own, 0) - reach, 0);
+  const int end = __shfl_sync(kAllLanes, own, kWarp - 1);
+  const float* first_mean = means + p.mean_offset(task, 0) + col;
+  Chooser chooser(own);
+#pragma unroll 2
+  for (int chunk = first, slot = first % p.ring; chunk < end; ++chunk) {
+    const Floats mean = read_pack(first_mean + int64_t{slot} * p.width());
+    float scores[kSharers] = {};
 #pragma unroll
-      for (int i = 0; i < kSharers; ++i) {
-        const Floats mean = read_pack(first_mean + int64_t{slot} * p.width() + i * kPack);
+    for (int i = 0; i < kSharers * kPack; ++i) scores[i / kPack] += queries[i / kPack][i % kPack] * mean[i % kPack];
 #pragma unroll
-        for (int j = 0; j < kPack; ++j) sums[j] += query[i][j] * mean[j];
-      }
-      chooser.offer(chunk, ((sums[0] + sums[1]) + (sums[2] + sums[3])) + ((sums[4] + sums[5]) + (sums[6] + sums[7])));
-      if (++slot == p.ring) slot = 0;
+    for (int distance = kSharers / 2; distance > 0; distance /= 2) {
+#pragma unroll
+      for (int i = 0; i < distance; ++i) scores[i] += __shfl_xor_sync(kAllLanes, scores[i + distance], distance);
     }
-    p.choices[index] = chooser.choice;
+    if (chunk >= own - reach && chunk < own) chooser.offer(chunk, scores[0]);
+    if (++slot == p.ring) slot = 0;
   }
+  if (row < p.length) p.choices[task * p.length + row] = chooser.choice;
 }
 
 template <class O>
@@ -377,6 +393,8 @@ __global__ void join_kernel(Problem<T> p, T* to, int parts) {
   }
 }
 
+Heads heads_of(const Layer& layer) { return {layer.heads(), layer.heads(), kHead}; }
+
 void forward(const SparseAttention& op, Context& context) {
   with_type(op.layer.qkv.dtype, [&](auto zero) {
     using T = decltype(zero);
@@ -389,16 +407,27 @@ void forward(const SparseAttention& op, Context& context) {
     p.partials = scratch.take<T>(queries * kBudget * kHead);
     p.partial_log_sums = scratch.take<float>(queries * kBudget);
     if (op.cache) launch_over(context, append_kernel<T>, p.length * op.cache.cols, p);
-    launch_over(context, means_kernel<T>, p.tasks * touched * kHead, p, touched, op.means.data<float>());
-    const int threads = fit(context, choose_kernel<T>, kThreads).threads;
-    launch(context, choose_kernel<T>, {dim3(ceil_div(queries, threads)), threads}, p, op.means.data<float>(),
-           static_cast<int>(op.reach));
+    launch_over(context, means_kernel<T>, p.tasks * touched * kSharers, p, touched, op.means.data<float>());
+    launch_each(context, choose_kernel<T>, p.tasks * round_up(p.length, kWarp), p, op.means.data<float>(),
+                static_cast<int>(op.reach));
+    if constexpr (hopper::kBuilt) {
+      const Layer& layer = op.layer;
+      if (!op.cache && hopper_takes(context.abilities, layer))
+        return hopper::attend({heads_of(layer), layer.length, layer.qkv, layer.out, layer.log_sum}, context, p.choices);
+    }
     launch_tiled(context, attend_kernel<T>, p.tasks * p.ring, kThreads, scratch, p);
     launch_over(context, join_kernel<T>, queries * kSharers, p, p.out, 1);
   });
 }
 
 void backward(const SparseAttentionBackward& op, Context& context) {
+  if constexpr (hopper::kBuilt) {
+    if (const Layer& layer = op.layer; hopper_takes(context.abilities, layer)) {
+      return hopper::attend_backward(
+          {heads_of(layer), layer.length, layer.qkv, layer.out, layer.log_sum, op.d_out, op.d_qkv}, context,
+          layer.choices.data<Choice>());
+    }
+  }
   with_type(op.d_out.dtype, [&](auto zero) {
     using T = decltype(zero);
     ScratchPieces scratch(context);

@@ -1,7 +1,7 @@
 // The token shift, with all of its mixes in one pass. A thread has eight columns of a run of rows, whose
 // width is a whole number of heads.
 // Floor   six mixes of 65,536 x 512 in bf16 at 3 TB/s: 157 us forward and 179 us backward.
-#include "backends/cuda/fragment.cuh"
+#include "backends/cuda/quantise.cuh"
 #include "ops/rwkv.h"
 
 namespace lmsmith::cuda {
@@ -31,6 +31,13 @@ struct Shift {
   __device__ Pack<T> read(const T* matrix, int64_t row, int64_t col) const {
     return read_pack(matrix + row * cols + col);
   }
+
+  __device__ Pack<T> mix(int m, int64_t col, const Floats& before, const Floats& now) const {
+    Floats out = widen(read(mixes, m, col));
+#pragma unroll
+    for (int j = 0; j < kPack; ++j) out[j] = fmaf(out[j], before[j] - now[j], now[j]);
+    return cast<T>(out);
+  }
 };
 
 // The thread that reads `previous` is the one that replaces it.
@@ -57,12 +64,29 @@ __global__ void shift_kernel(Shift<T> s, T* previous) {
     if (++position == s.length) position = 0;
 #pragma unroll
     for (int m = 0; m < kMostMixes; ++m) {
-      if (m >= s.count) continue;
-      Floats out = widen(s.read(s.mixes, m, col));
-#pragma unroll
-      for (int j = 0; j < kPack; ++j) out[j] = fmaf(out[j], before[j] - now[j], now[j]);
-      write_pack(s.mixed[m] + (first + i) * s.cols + col, cast<T>(out));
+      if (m < s.count) write_pack(s.mixed[m] + (first + i) * s.cols + col, s.mix(m, col, before, now));
     }
+  }
+}
+
+// For ternary layers. Here a warp takes a row, and all but its first reading comes from the cache.
+template <class T, int kHeld>
+__global__ void shift_and_quantise_kernel(Shift<T> s, std::array<T*, kMostMixes> quantised) {
+  const int64_t row = row_of_warp(s.rows);
+  if (row < 0) return;
+  const bool first = row % s.length == 0;
+  const auto cols = static_cast<int>(s.cols);
+#pragma unroll
+  for (int m = 0; m < kMostMixes; ++m) {
+    const auto make = [&](int col) {
+      const Pack<T> before = s.read(s.in, first ? row : row - 1, col);
+      return s.mix(m, col, widen(first ? Pack<T>{} : before), widen(s.read(s.in, row, col)));
+    };
+    if (quantised[m] != nullptr) quantise_row<kHeld>(quantised[m] + row * cols, cols, make);
+    if (s.mixed[m] == nullptr) continue;
+#pragma unroll 1
+    for (int col = lane() * kPack; col < cols; col += kWarp * kPack)
+      write_pack(s.mixed[m] + row * cols + col, make(col));
   }
 }
 
@@ -117,18 +141,18 @@ __global__ void __launch_bounds__(128) shift_backward_kernel(Shift<T> s, int64_t
   }
 }
 
-template <class Kernel>
-Grid one_thread_each(const Context& context, Kernel kernel, int64_t items) {
-  const int threads = fit(context, kernel, 128).threads;
-  return {dim3(ceil_div(items, threads)), threads};
-}
-
 void forward(const TokenShift& op, Context& context) {
   with_type(op.in.dtype, [&](auto zero) {
     using T = decltype(zero);
     const Shift<T> s(op.in, op.mixes, op.out, op.length);
-    const Grid grid = one_thread_each(context, shift_kernel<T>, ceil_div(s.rows, kForwardRows) * s.packs());
-    launch(context, shift_kernel<T>, grid, s, op.previous.data<T>());
+    std::array<T*, kMostMixes> quantised{};
+    for (int m = 0; m < kMostMixes; ++m) quantised[m] = op.quantised[m].data<T>();
+    if (quantised == decltype(quantised){})
+      return launch_each(context, shift_kernel<T>, ceil_div(s.rows, kForwardRows) * s.packs(), s,
+                         op.previous.data<T>());
+    with_held_packs(s.cols, [&](auto held) {
+      launch_each(context, shift_and_quantise_kernel<T, decltype(held)::value>, s.rows * kWarp, s, quantised);
+    });
   });
 }
 
@@ -142,7 +166,7 @@ void backward(const TokenShiftBackward& op, Context& context) {
     const int64_t run = ceil_div(s.rows, std::min(resident_runs, partial_rows(context.abilities, op.in)));
     const int64_t runs = ceil_div(s.rows, run);
     auto* partials = ScratchPieces(context).take<float>(runs * op.mixes.size());
-    launch(context, kernel, one_thread_each(context, kernel, runs * s.packs()), s, run, op.d_in.data<T>(), partials);
+    launch_each(context, kernel, runs * s.packs(), s, run, op.d_in.data<T>(), partials);
     sum_partials(context, partials, runs, op.mixes.size(), &op.d_mixes, 1);
   });
 }

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "ops/sparse_attention.h"
 #include "ops/ternary.h"
 
 namespace lmsmith::cuda {
@@ -37,6 +36,19 @@ int64_t wkv_segments(const Abilities& abilities, const wkv::Layer& layer) {
   return ceil_div(layer.chunks(), ceil_div(layer.chunks(), segments));
 }
 
+// Up to this length, gathering the queries of each chunk costs more than the products that it saves.
+bool hopper_takes(const Abilities& abilities, const sparse::Layer& layer) {
+  return layer.length <= kHopperMostMaskedTiles * sparse::kChunk &&
+         hopper_takes(abilities, {layer.heads(), layer.heads(), sparse::kHead}, layer.qkv, layer.length);
+}
+
+bool rwkv_offers(const Op& fused) {
+  if (const auto* op = fused.as<TokenShift>()) return !op->previous;
+  const auto* op = fused.as<QuantiseRows>();
+  return op != nullptr && op->in.cols % 8 == 0 &&
+         (op->activation == Activation::gelu || op->activation == Activation::relu2);
+}
+
 int64_t rwkv_scratch_bytes(const Abilities& abilities, const Op& any) {
   if (const auto* op = any.as<Wkv7>()) return wkv_bytes(abilities, op->layer);
   if (const auto* op = any.as<Wkv7Backward>()) return wkv_bytes(abilities, op->layer);
@@ -45,7 +57,7 @@ int64_t rwkv_scratch_bytes(const Abilities& abilities, const Op& any) {
   if (const auto* op = any.as<SparseAttentionBackward>()) {
     return sparse_bytes(abilities, op->layer, ceil_div(op->layer.length, sparse::kChunk));
   }
-  return any.as<Ternarise>() == nullptr ? 0 : kMostReductionBlocks * int64_t{sizeof(int64_t)};
+  return any.as<Ternarise>() == nullptr ? 0 : kLanes * kMostReductionBlocks * int64_t{sizeof(int64_t)};
 }
 
 }  // namespace lmsmith::cuda

@@ -3,6 +3,7 @@
 
 #include "backends/cuda_target/target.h"
 #include "ops/rwkv.h"
+#include "ops/sparse_attention.h"
 
 namespace lmsmith::cuda {
 
@@ -12,7 +13,11 @@ inline bool spills_tiles(const Abilities& abilities) { return abilities.capabili
 // The pieces that each sequence is cut into, so that a few long ones still fill the card.
 int64_t wkv_segments(const Abilities& abilities, const wkv::Layer& layer);
 
-// 0 for any other op.
+// Whether sparse attention goes to the dense wgmma kernels, with a mask.
+bool hopper_takes(const Abilities& abilities, const sparse::Layer& layer);
+
+// False and 0 for any other op.
+bool rwkv_offers(const Op& fused);
 int64_t rwkv_scratch_bytes(const Abilities& abilities, const Op& any);
 
 }  // namespace lmsmith::cuda

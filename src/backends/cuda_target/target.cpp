@@ -4,7 +4,7 @@
 
 #include "backends/cuda_target/rwkv.h"
 #include "ops/embed.h"
-#include "ops/loss.h"
+#include "ops/logit_gradient.h"
 #include "ops/norm.h"
 #include "ops/planner.h"
 #include "ops/update.h"
@@ -38,9 +38,13 @@ int64_t matmul_bytes(const Abilities& abilities, const Matmul& op) {
   return hopper_takes(abilities, op) ? hopper_bytes(op.out, op.also) : blas_workspace_bytes(abilities);
 }
 
+// For each row, the partial sums of its exponentials and four more figures.
+int64_t softmax_bytes(const Tensor& logits) {
+  return logits.rows * (ceil_div(logits.cols, kHopperTileCols) + 4) * kFloat;
+}
+
 int64_t head_bytes(const Abilities& abilities, const HeadGradient& op) {
-  const int64_t floats_per_row = ceil_div(op.weight.rows, kHopperTileCols) + 3;
-  return blas_workspace_bytes(abilities) + op.hidden.bytes() + op.hidden.rows * floats_per_row * kFloat;
+  return blas_workspace_bytes(abilities) + op.hidden.bytes() + softmax_bytes(op.scores);
 }
 
 int64_t embed_bytes(const EmbedBackward& op) {
@@ -51,6 +55,7 @@ int64_t embed_bytes(const EmbedBackward& op) {
 int64_t bytes_wanted(const Abilities& abilities, const Op& any) {
   if (const auto* op = any.as<Matmul>()) return matmul_bytes(abilities, *op);
   if (const auto* op = any.as<HeadGradient>()) return head_bytes(abilities, *op);
+  if (const auto* op = any.as<LogitGradient>()) return softmax_bytes(op->product.out);
   if (const auto* op = any.as<Derive>()) return byproduct_bytes(abilities, op->in, op->also);
   if (const auto* op = any.as<Activate>()) return byproduct_bytes(abilities, op->out, op->also);
   if (const auto* op = any.as<ActivateBackward>()) return byproduct_bytes(abilities, op->d_in, op->also);
@@ -148,7 +153,13 @@ bool CudaTarget::offers(const Op& fused) const {
     return op->shape.max_logit_penalty == 0 &&
            hopper_can(abilities_, {op->hidden, op->weight, op->scores, false, true});
   }
-  return fused.as<Norm>() != nullptr || fused.as<NormBackward>() != nullptr || fused.as<Activate>() != nullptr ||
+  if (const auto* op = fused.as<LogitGradient>()) {
+    const Byproducts& also = op->loss.also;
+    return op->loss.shape.max_logit_penalty == 0 && op->product.a.dtype == DType::e4m3 && also.fp8 &&
+           also.fp8_transposed && hopper_can(abilities_, op->product);
+  }
+  if (const auto* op = fused.as<Norm>()) return !op->quantises || (op->in.cols % 8 == 0 && !op->also.any());
+  return rwkv_offers(fused) || fused.as<NormBackward>() != nullptr || fused.as<Activate>() != nullptr ||
          fused.as<ActivateBackward>() != nullptr || fused.as<CrossEntropy>() != nullptr;
 }
 

@@ -29,11 +29,13 @@ class CudaTarget final : public Target {
 };
 
 constexpr int64_t kEmbedChunk = 16;  // sorted rows that one thread adds up
+constexpr int64_t kLanes = 8;        // streams for ops that run side by side
 constexpr unsigned kMostReductionBlocks = 2048;
 constexpr int64_t kLongestFastFp8Sum = 8192;
 constexpr int64_t kHopperTileCols = 192;
 constexpr int64_t kHopperWarpRows = 32;
 constexpr int64_t kHopperHeadSize = 64;
+constexpr int64_t kHopperMostMaskedTiles = 32;
 
 // The most rows of partial sums that a kernel may leave on its way to a matrix's column sums.
 int64_t partial_rows(const Abilities& abilities, const Tensor& matrix);

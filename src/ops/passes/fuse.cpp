@@ -5,9 +5,10 @@
 #include <span>
 
 #include "ops/attention.h"
-#include "ops/loss.h"
-#include "ops/matmul.h"
+#include "ops/logit_gradient.h"
 #include "ops/norm.h"
+#include "ops/rwkv.h"
+#include "ops/ternary.h"
 
 namespace lmsmith {
 namespace {
@@ -83,12 +84,49 @@ std::optional<Op> with_byproducts(Op producer, const Derive& derive) {
   return producer;
 }
 
+std::optional<Op> with_rounding(Op producer, const QuantiseRows& quantise) {
+  if (quantise.activation != Activation::none) return {};
+  if (auto* norm = producer.as<Norm>(); norm != nullptr && norm->out == quantise.in && !norm->quantises) {
+    norm->out = quantise.out;
+    norm->quantises = true;
+    return producer;
+  }
+  auto* shift = producer.as<TokenShift>();
+  if (shift == nullptr) return {};
+  const auto mix = std::ranges::find(shift->out, quantise.in) - shift->out.begin();
+  if (mix == kMostMixes || shift->quantised.at(mix)) return {};
+  shift->quantised.at(mix) = quantise.out;
+  return producer;
+}
+
 std::optional<Op> merged(const Op& producer, const Op& consumer) {
   if (const auto* add = consumer.as<Add>()) return with_residual(producer, *add);
   if (const auto* activate = consumer.as<Activate>()) return with_activation(producer, *activate);
   if (const auto* slope = consumer.as<ActivateBackward>()) return with_slope(producer, *slope);
   if (const auto* derive = consumer.as<Derive>()) return with_byproducts(producer, *derive);
+  if (const auto* quantise = consumer.as<QuantiseRows>()) return with_rounding(producer, *quantise);
   return {};
+}
+
+// The rules below take ops that follow one another.
+
+// Rounding needs whole rows, which a product's tiles are not, so it takes the activation before the product can.
+std::optional<Op> rounded_activation(const Op& first, const Op& second) {
+  const auto* activate = first.as<Activate>();
+  const auto* quantise = second.as<QuantiseRows>();
+  if (activate == nullptr || quantise == nullptr || quantise->in != activate->out) return {};
+  return QuantiseRows{activate->in, quantise->out, activate->kind};
+}
+
+// Once the loss has lost its own result to its FP8 copies.
+std::optional<Op> unstored_logits(const Op& first, const Op& second) {
+  const auto* product = first.as<Matmul>();
+  const auto* loss = second.as<CrossEntropy>();
+  if (product == nullptr || loss == nullptr || loss->logits != product->out) return {};
+  if (loss->d_logits || !loss->also.fp8_scale) return {};
+  LogitGradient both{*product, *loss};
+  both.product.out = both.loss.logits = product->out.discarded();
+  return both;
 }
 
 // The four ops that `head_loss` records for a chunk, unless another pass has changed them.
@@ -110,6 +148,7 @@ class Fuser {
  public:
   Fuser(const Program& program, const Target& target, Ops ops) : program_(program), target_(target) {
     for (const Op& op : ops) count_reads(op, 1);
+    ops = with_pairs_joined(std::move(ops), rounded_activation);
     for (size_t at = 0; at < ops.size(); ++at) {
       if (std::optional<Op> head = whole_head(std::span(ops).subspan(at)); head && target.offers(*head)) {
         fused_.push_back(std::move(*head));
@@ -121,7 +160,7 @@ class Fuser {
     for (Op& op : fused_) discard_unread(op);
   }
 
-  Ops finish() { return std::move(fused_); }
+  Ops finish() { return with_pairs_joined(std::move(fused_), unstored_logits); }
 
  private:
   static constexpr int kReach = 8;  // ops; a producer further back would only lengthen lives
@@ -130,18 +169,30 @@ class Fuser {
     for (const Tensor& input : op.inputs()) readers_[input.buffer] += change;
   }
 
+  // Puts `both`, if there is one and it will do, in the place of `producer`.
+  bool replace(Op& producer, const Op& consumer, std::optional<Op> both) {
+    if (!both || !loses_nothing(producer, *both) || !target_.offers(*both)) return false;
+    count_reads(producer, -1);
+    count_reads(consumer, -1);
+    count_reads(*both, 1);
+    producer = std::move(*both);
+    return true;
+  }
+
+  Ops with_pairs_joined(Ops ops, std::optional<Op> (*rule)(const Op&, const Op&)) {
+    Ops joined;
+    for (Op& op : ops) {
+      if (joined.empty() || !replace(joined.back(), op, rule(joined.back(), op))) joined.push_back(std::move(op));
+    }
+    return joined;
+  }
+
   // Moves `consumer` up into an earlier op, past ops that have nothing to do with it.
   bool absorb(const Op& consumer) {
     const std::vector<Tensor> inputs = consumer.inputs();
     const std::vector<Tensor> outputs = consumer.outputs();
     for (auto op = fused_.rbegin(); op != fused_.rend() && op - fused_.rbegin() < kReach; ++op) {
-      if (std::optional<Op> both = merged(*op, consumer); both && loses_nothing(*op, *both) && target_.offers(*both)) {
-        count_reads(*op, -1);
-        count_reads(consumer, -1);
-        count_reads(*both, 1);
-        *op = std::move(*both);
-        return true;
-      }
+      if (replace(*op, consumer, merged(*op, consumer))) return true;
       if (std::ranges::any_of(inputs, [&](const Tensor& t) { return op->writes(t); })) break;
       if (std::ranges::any_of(outputs, [&](const Tensor& t) { return op->writes(t) || op->reads(t); })) break;
     }
@@ -169,6 +220,9 @@ class Fuser {
     }
     if (const auto* matmul = op.as<Matmul>(); matmul != nullptr && matmul->activates()) {
       discard([](Op& o) { return &o.as<Matmul>()->out; });
+    }
+    for (int m = 0; m < kMostMixes && op.as<TokenShift>() != nullptr; ++m) {
+      if (op.as<TokenShift>()->quantised.at(m)) discard([m](Op& o) { return &o.as<TokenShift>()->out.at(m); });
     }
   }
 

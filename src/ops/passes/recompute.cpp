@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "ops/loss.h"
-#include "ops/matmul.h"
+#include "ops/logit_gradient.h"
 
 namespace lmsmith {
 namespace {
@@ -12,7 +11,7 @@ namespace {
 // The ops up to and including the one that makes the first logits; 0 in a routine with no backward pass.
 size_t forward_size_of(const Ops& ops) {
   for (size_t at = 0; at < ops.size(); ++at) {
-    if (ops[at].as<HeadGradient>() != nullptr) return at + 1;
+    if (ops[at].as<HeadGradient>() != nullptr || ops[at].as<LogitGradient>() != nullptr) return at + 1;
     if (const auto* loss = ops[at].as<CrossEntropy>(); loss != nullptr && loss->step) return at;
   }
   return 0;

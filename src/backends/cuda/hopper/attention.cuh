@@ -5,6 +5,7 @@
 #pragma once
 
 #include "backends/cuda/hopper/piece.cuh"
+#include "ops/sparse_attention.h"
 
 namespace lmsmith::cuda::hopper {
 
@@ -103,6 +104,14 @@ class TileStream {
     __syncwarp();
   }
 
+  // In place of `refill` and `release`, where every thread reads a stage itself and so must be waited for.
+  template <class Fetch>
+  __device__ void refill_together(int turn, Fetch fetch) const {
+    __syncthreads();
+    if (feeds_ && turn > 0 && turn - 1 + kStages < turns_ && elected()) fetch(turn - 1 + kStages);
+    __syncwarp();
+  }
+
   __device__ void release(int turn) const {
     if (lane() == 0) emptied(turn).arrive();
   }
@@ -183,6 +192,27 @@ struct QueryBlock : Assignment {
     load_box(stream.tile(turn, 0), map, key_col, first_row + turn * kTile, stream.filled(turn));
     load_box(stream.tile(turn, 1), map, value_col, first_row + turn * kTile, stream.filled(turn));
   }
+};
+
+// The tiles of keys that each of a lane's two queries attends to: all, if there are no choices.
+class Chosen {
+ public:
+  __device__ Chosen(const sparse::Choice* choices, int64_t tile_index) {
+    static_assert(sparse::kChunk == kTile && kHopperMostMaskedTiles == 32);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      bits_[half] = choices == nullptr ? ~0U : 0;
+      if (choices == nullptr) continue;
+      const sparse::Choice choice = choices[tile_index * kTile + tile_row(half)];
+#pragma unroll
+      for (const int32_t chunk : choice.chunk) bits_[half] |= chunk < 0 ? 0 : 1U << chunk;
+    }
+  }
+
+  __device__ bool has(int half, int tile) const { return (bits_[half] >> (tile & 31) & 1) != 0; }
+
+ private:
+  uint32_t bits_[2];
 };
 
 // By a warpgroup, into room that no product reads any longer. Each of a lane's two rows has its own factor.

@@ -10,20 +10,25 @@ namespace {
 using Stream = TileStream<3>;
 constexpr int kOwnBytes = 2 * kTileBytes;
 
-// What the first kernel leaves for the second, for each tile of queries.
+// What the first kernel leaves for the second, for each tile of queries; with choices, for each tile of keys too.
 struct QueryNotes {
-  float shift[kTile];     // the log sum, in base 2
+  float shift[kTile];     // the log sum, in base 2; infinite for a query that has not chosen these keys
   float expected[kTile];  // d_out . out
 };
 
 struct Arguments {
   AttentionShape shape;
-
+  const sparse::Choice* choices;
+  int notes_per_tile;
   const Bf16* out;
   const Bf16* d_out;
   const float* log_sum;
   QueryNotes* notes;
   Destination d_qkv;
+
+  __device__ QueryNotes* notes_of(int64_t query_tile, int key_tile) const {
+    return notes + query_tile * notes_per_tile + min(key_tile, notes_per_tile - 1);
+  }
 };
 
 // The gradients of a pair of scores, short of the scale, from those of their weights.
@@ -62,14 +67,17 @@ __global__ void __launch_bounds__(QueryBlock::kTeams* kWarpgroup, 2)
   load_tile(out, args.out + block.own_row() * out_cols + block.head * kTile, out_cols);
   const float shift[2] = {args.log_sum[tile_index * kTile + tile_row(0)] * kLog2E,
                           args.log_sum[tile_index * kTile + tile_row(1)] * kLog2E};
+  const Chosen chosen(args.choices, tile_index);
+  const auto shift_for = [&](int half, int key_tile) { return chosen.has(half, key_tile) ? shift[half] : INFINITY; };
   stream.start(fetch);
   float expected[2];
   row_dots(expected, d_out, out);
+  for (int tile = lane() % 4; block.writes() && tile < min(block.own_tile + 1, args.notes_per_tile); tile += 4) {
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    if (!block.writes() || lane() % 4 != 0) continue;
-    args.notes[tile_index].shift[tile_row(half)] = shift[half];
-    args.notes[tile_index].expected[tile_row(half)] = expected[half];
+    for (int half = 0; half < 2; ++half) {
+      args.notes_of(tile_index, tile)->shift[tile_row(half)] = shift_for(half, tile);
+      args.notes_of(tile_index, tile)->expected[tile_row(half)] = expected[half];
+    }
   }
 
   Sums d_queries = {};
@@ -85,7 +93,7 @@ __global__ void __launch_bounds__(QueryBlock::kTeams* kWarpgroup, 2)
     await_products<1>();
     pin(scores);
 #pragma unroll
-    for (int i = 0; i < 32; ++i) scores[i] = fast_exp2(fmaf(scores[i], kExponentScale, -shift[i / 2 % 2]));
+    for (int i = 0; i < 32; ++i) scores[i] = fast_exp2(fmaf(scores[i], kExponentScale, -shift_for(i / 2 % 2, turn)));
     if (turn == block.own_tile) {
 #pragma unroll
       for (int i = 0; i < 32; ++i) scores[i] = tile_col(i) <= tile_row(i / 2 % 2) ? scores[i] : 0;
@@ -130,8 +138,8 @@ __global__ void __launch_bounds__(kWarpgroup, 3)
     load_box(stream.tile(turn, 0), map, head * kTile, own_row + tile * kTile, filled);
     load_box(stream.tile(turn, 1), d_out_map, head * kTile, own_row + tile * kTile, filled);
     load_bytes(notes + Stream::stage(turn) * sizeof(QueryNotes),
-               args.notes + ((job.sequence * shape.queries + head) * job.ranks + job.rank + tile), sizeof(QueryNotes),
-               filled);
+               args.notes_of((job.sequence * shape.queries + head) * job.ranks + job.rank + tile, job.rank),
+               sizeof(QueryNotes), filled);
   };
   stream.start(fetch);
 
@@ -147,7 +155,7 @@ __global__ void __launch_bounds__(kWarpgroup, 3)
     stream.await(turn);
     start_comparing(scores, own, stream.tile(turn, 0));
     start_comparing(d_weights, own + kTileBytes, stream.tile(turn, 1));
-    stream.refill(turn, fetch);
+    stream.refill_together(turn, fetch);
     await_products<1>();
     pin(scores);
 #pragma unroll
@@ -177,7 +185,6 @@ __global__ void __launch_bounds__(kWarpgroup, 3)
     }
     start_mixing(d_keys, d_scores, stream.tile(turn, 0));
     await_products<0>();
-    stream.release(turn);
   }
   pin(d_keys);
   pin(d_values);
@@ -192,16 +199,18 @@ __global__ void __launch_bounds__(kWarpgroup, 3)
 
 }  // namespace
 
-void attend_backward(const AttentionBackward& op, Context& context) {
+void attend_backward(const AttentionBackward& op, Context& context, const sparse::Choice* choices) {
   constexpr int kStreamBytes = 1024 + Stream::kBytes + kOwnBytes + Stream::kBarrierBytes;
   const int64_t tiles = op.qkv.rows / kTile;
   ScratchPieces scratch(context);
+  const int64_t notes_per_tile = choices == nullptr ? 1 : op.length / kTile;
   const Arguments args{AttentionShape::of(op),
-
+                       choices,
+                       static_cast<int>(notes_per_tile),
                        op.out.data<Bf16>(),
                        op.d_out.data<Bf16>(),
                        op.log_sum.data<float>(),
-                       scratch.take<QueryNotes>(tiles * op.heads.queries),
+                       scratch.take<QueryNotes>(tiles * op.heads.queries * notes_per_tile),
                        Destination::of(op.d_qkv, op.also, scratch)};
   const CUtensorMap map = tensor_map(op.qkv, kTile);
   const CUtensorMap d_out_map = tensor_map(op.d_out, kTile);

@@ -16,16 +16,17 @@ struct Softmax {
   float sum[2] = {};
 
   // Turns scores into weights, and rescales what has been mixed so far.
-  __device__ void take(Sums& scores, Sums& mixed) {
+  __device__ void take(Sums& scores, Sums& mixed, const Chosen& chosen, int tile) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float highest = top[half];
 #pragma unroll
       for (int i = 2 * half; i < 32; i += 4) highest = fmaxf(highest, fmaxf(scores[i], scores[i + 1]));
       highest = warp_reduce<Max>(highest, 4);
-      const float kept = fast_exp2((top[half] - highest) * kExponentScale);
-      const float shift = highest * kExponentScale;
-      top[half] = highest;
+      const bool attends = chosen.has(half, tile);
+      const float kept = attends ? fast_exp2((top[half] - highest) * kExponentScale) : 1;
+      const float shift = attends ? highest * kExponentScale : INFINITY;
+      top[half] = attends ? highest : top[half];
       sum[half] *= kept;
 #pragma unroll
       for (int i = 0; i < 32; ++i) {
@@ -38,8 +39,8 @@ struct Softmax {
 };
 
 __global__ void __launch_bounds__(kTeams* kWarpgroup, 2)
-    forward_kernel(const __grid_constant__ CUtensorMap map, const AttentionShape shape, float* log_sum,
-                   const __grid_constant__ Destination out) {
+    forward_kernel(const __grid_constant__ CUtensorMap map, const AttentionShape shape, const sparse::Choice* choices,
+                   float* log_sum, const __grid_constant__ Destination out) {
   const QueryBlock block(shape);
   const uint32_t own = shared_start() + Stream::kBytes;
   const Stream stream(shared_start(), own + kOwnBytes, block.turns);
@@ -48,6 +49,7 @@ __global__ void __launch_bounds__(kTeams* kWarpgroup, 2)
     if (turn == 0) block.fetch_own(own, map, stream.filled(0));
   };
   stream.start(fetch);
+  const Chosen chosen(choices, block.tile_index(shape));
 
   Sums mixed = {};
   Softmax softmax;
@@ -63,7 +65,7 @@ __global__ void __launch_bounds__(kTeams* kWarpgroup, 2)
 #pragma unroll
       for (int i = 0; i < 32; ++i) scores[i] = tile_col(i) <= tile_row(i / 2 % 2) ? scores[i] : -INFINITY;
     }
-    softmax.take(scores, mixed);
+    softmax.take(scores, mixed, chosen, turn);
     Rounded weights;
     round_tile(weights, scores);
     pin(mixed);
@@ -85,13 +87,13 @@ __global__ void __launch_bounds__(kTeams* kWarpgroup, 2)
 
 }  // namespace
 
-void attend(const Attention& op, Context& context) {
+void attend(const Attention& op, Context& context, const sparse::Choice* choices) {
   ScratchPieces scratch(context);
   const Destination out = Destination::of(op.out, op.also, scratch);
   launch_tiles(
       context, forward_kernel,
       {QueryBlock::count_for(op), kTeams * kWarpgroup, 1024 + Stream::kBytes + kOwnBytes + Stream::kBarrierBytes},
-      tensor_map(op.qkv, kTile), AttentionShape::of(op), op.log_sum.data<float>(), out);
+      tensor_map(op.qkv, kTile), AttentionShape::of(op), choices, op.log_sum.data<float>(), out);
   out.finish(context, op.also);
 }
 

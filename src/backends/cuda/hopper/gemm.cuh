@@ -8,6 +8,7 @@
 // An Epilogue is made for each tile by each warp, which owns 32 rows, before the product starts:
 //   Epilogue(const Arguments&, const WarpPlace&);
 //   float2 adjust(float2 sums, int quarter, int col);   two neighbours, before they are rounded to bf16
+//   static constexpr bool kStores;                      if not, nothing is rounded and `finish` is not called
 //   void finish(int piece);                             the rounded 32 x 64 piece is in shared memory
 //   void end();
 #pragma once
@@ -147,10 +148,10 @@ __device__ void finish_tile(const float (&sums)[2][96], Epilogue& epilogue, cons
         const float2 adjusted = epilogue.adjust({pair[0], pair[1]}, quarter, 8 * group);
         rounded[quarter] = round_pair(adjusted.x, adjusted.y);
       }
-      store_matrices(piece_address(place.room, lane(), group % 8), rounded);
+      if constexpr (Epilogue::kStores) store_matrices(piece_address(place.room, lane(), group % 8), rounded);
     }
     __syncwarp();
-    epilogue.finish(piece);
+    if constexpr (Epilogue::kStores) epilogue.finish(piece);
   }
   epilogue.end();
 }

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "backends/cuda/context.h"
-#include "ops/loss.h"
+#include "ops/logit_gradient.h"
+#include "ops/sparse_attention.h"
 
 namespace lmsmith::cuda::hopper {
 
@@ -14,8 +15,10 @@ constexpr bool kBuilt = false;
 
 void multiply(const Matmul& op, Context& context);
 void multiply_gated(const Matmul& op, Context& context);  // `multiply`, for SwiGLU
-void attend(const Attention& op, Context& context);
-void attend_backward(const AttentionBackward& op, Context& context);
+// With `choices`, each query attends only to the chunks that it has chosen.
+void attend(const Attention& op, Context& context, const sparse::Choice* choices = nullptr);
+void attend_backward(const AttentionBackward& op, Context& context, const sparse::Choice* choices = nullptr);
 void head_gradient(const HeadGradient& op, Context& context);
+void logit_gradient(const LogitGradient& op, Context& context);
 
 }  // namespace lmsmith::cuda::hopper

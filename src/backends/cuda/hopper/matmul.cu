@@ -22,6 +22,7 @@ template <Activation kKind, bool kForward, bool kFp8>
 class LayerEpilogue {
  public:
   using Arguments = LayerArguments;
+  static constexpr bool kStores = true;
 
   __device__ LayerEpilogue(const Arguments& arguments, const WarpPlace& place)
       : args_(arguments),

@@ -20,6 +20,7 @@ __device__ Pack<Bf16>& pack_at(Bf16* address) { return *reinterpret_cast<Pack<Bf
 class GatingEpilogue {
  public:
   using Arguments = GatedArguments;
+  static constexpr bool kStores = true;
 
   __device__ GatingEpilogue(const Arguments& arguments, const WarpPlace& place) : args_(arguments), place_(place) {}
   __device__ float2 adjust(float2 sums, int /*quarter*/, int /*col*/) const { return sums; }
@@ -51,6 +52,7 @@ class GatingEpilogue {
 class GatedSlopeEpilogue {
  public:
   using Arguments = GatedArguments;
+  static constexpr bool kStores = true;
 
   __device__ GatedSlopeEpilogue(const Arguments& arguments, const WarpPlace& place) : args_(arguments), place_(place) {
     fetch(0);

@@ -1,0 +1,91 @@
+// The head's loss and its logits' gradient in FP8. Making the logits twice is quicker than storing them and reading
+// them back: the first product finds each row's sum, and the second writes the probabilities in both FP8 layouts.
+#include <cuda_fp8.h>
+
+#include "backends/cuda/hopper/exponentials.cuh"
+#include "backends/cuda/hopper/kernels.h"
+#include "ops/step_state.h"
+
+namespace lmsmith::cuda::hopper {
+namespace {
+
+using E4m3 = __nv_fp8_e4m3;
+
+struct Rows {
+  ExponentialArguments head;
+  float* shifts;
+  float* target_scores;
+  const StepInput* step;
+  const StepResult* result;
+
+  __device__ int count() const { return head.result.rows; }
+  __device__ float gradient_scale() const { return step->inverse_tokens * result->loss_scale; }
+};
+
+// A warp takes a row. The tensor cores keep fewer bits than this sum does, so the loss uses their result instead.
+__global__ void target_score_kernel(Rows r, const E4m3* hidden, const E4m3* weight, int64_t width) {
+  for (int64_t row = thread_index() / kWarp; row < r.count(); row += thread_count() / kWarp) {
+    const int32_t target = r.head.targets[row];
+    float logit = 0;
+    for (int64_t col = lane() * kPack; target >= 0 && col < width; col += kWarp * kPack) {
+      const Floats x = widen(read_pack(hidden + row * width + col));
+      const Floats w = widen(read_pack(weight + target * width + col));
+      for (int j = 0; j < kPack; ++j) logit += x[j] * w[j];
+    }
+    const float score = capped(warp_reduce(logit) * r.head.a_scale->unit * r.head.b_scale->unit, r.head.soft_cap);
+    if (lane() > 0) continue;
+    r.target_scores[row] = score;
+    r.shifts[row] = target < 0 ? INFINITY : fmaf(score, kLog2E, kHeadroom);
+  }
+}
+
+// Moves each shift on, so that the next exponentials are the scaled probabilities.
+__global__ void loss_kernel(Rows r, const float* sums, float* losses) {
+  for (int64_t row = thread_index(); row < r.count(); row += thread_count()) {
+    const bool counts = r.head.targets[row] >= 0;
+    losses[row] = counts ? logf(sums[row]) - logf(r.head.of_targets[row]) : 0;
+    if (counts) r.shifts[row] += log2f(sums[row]) - log2f(r.gradient_scale());
+  }
+}
+
+__global__ void target_gradient_kernel(Rows r, const float* sums) {
+  const Destination& to = r.head.result;
+  Quantiser quantiser(to.fp8);
+  for (int64_t row = thread_index(); row < r.count(); row += thread_count()) {
+    const int64_t target = r.head.targets[row];
+    if (target < 0) continue;
+    const float t = r.head.soft_cap > 0 ? r.target_scores[row] / r.head.soft_cap : 0;
+    const Floats gradient{r.gradient_scale() * (r.head.of_targets[row] / sums[row] - 1) * (1 - t * t)};
+    const auto byte = static_cast<uint8_t>(quantiser.as<DType::e5m2>(cast<Bf16>(gradient)).x);
+    to.fp8.plain[row * to.cols + target] = to.fp8.transposed[target * to.rows + row] = byte;
+  }
+  quantiser.report_maximum();
+}
+
+}  // namespace
+
+void logit_gradient(const LogitGradient& op, Context& context) {
+  const Matmul& product = op.product;
+  const CrossEntropy& loss = op.loss;
+  const int64_t count = product.m();
+  ScratchPieces scratch(context);
+  auto* shifts = scratch.take<float>(count);
+  const Rows rows{{static_cast<int>(loss.shape.vocab), loss.shape.soft_cap, shifts,
+                   Destination::of(product.out, loss.also, scratch),
+                   scratch.take<float>(ceil_div(product.n(), kTileCols) * count), product.a_scale.data<Fp8Scale>(),
+                   product.b_scale.data<Fp8Scale>(), loss.targets.data<int32_t>(), scratch.take<float>(count)},
+                  shifts,
+                  scratch.take<float>(count),
+                  loss.step.data<StepInput>(),
+                  loss.result.data<StepResult>()};
+
+  launch_over(context, target_score_kernel, count * kWarp, rows, product.a.data<E4m3>(), product.b.data<E4m3>(),
+              product.k());
+  launch_exponentials<Exponentials::summed>(context, product.a, product.b, rows.head);
+  const float* sums = sum_exponentials(context, rows.head, scratch);
+  launch_over(context, loss_kernel, count, rows, sums, loss.losses.data<float>());
+  launch_exponentials<Exponentials::quantised>(context, product.a, product.b, rows.head);
+  launch_over(context, target_gradient_kernel, count, rows, sums);
+}
+
+}  // namespace lmsmith::cuda::hopper

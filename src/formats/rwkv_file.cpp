@@ -99,12 +99,12 @@ ModelConfig config_in(const TorchReader& reader, const fs::path& file) {
                 .context = kAssumedContext};
   const auto extent = [&](std::string_view ours, std::string_view ending, size_t axis) {
     const std::string name = their_name(c, ours).append(ending);
-    if (!entries.contains(name) || entries.at(name).shape.size() != 2)
-      refuse_tensor(file, fmt::format("has no matrix {}", name));
-    return entries.at(name).shape[axis];
+    const size_t sides = entries.contains(name) ? entries.at(name).shape.size() : 0;
+    if (sides != 1 && sides != 2) refuse_tensor(file, fmt::format("has no matrix {}", name));
+    return sides == 1 ? 1 : entries.at(name).shape[axis];  // the reader drops a side of 1, which the width never is
   };
   c.vocab = extent("token_embd", ".weight", 0);
-  c.width = extent("token_embd", ".weight", 1);
+  c.width = entries.at(their_name(c, "token_embd") + ".weight").shape.back();
   c.hidden = extent("blk.0.channel_mix_key", ".weight", 0);
   c.decay_rank = extent("blk.0.time_mix_w1", "", 1);
   c.rate_rank = extent("blk.0.time_mix_a1", "", 1);

@@ -26,7 +26,9 @@ Model rwkv(const std::string& family, int64_t layers, bool ternary = false) {
 
 TEST(RwkvFile, KeepsTheShapeAndEveryValue) {
   const TempFolder folder;
-  for (const Model& model : {rwkv("rwkv7", 1), rwkv("rwkv7", 2), rwkv("rwkvx", 7)}) {
+  ModelConfig narrow = rwkv("rwkv7", 2).config;
+  narrow.hidden = narrow.decay_rank = narrow.value_rank = 1;
+  for (const Model& model : {rwkv("rwkv7", 1), rwkv("rwkv7", 2), rwkv("rwkvx", 7), model_of(narrow)}) {
     export_model(model, "rwkv", folder / "model.pth", DType::f32);
     const Model loaded = load_model((folder / "model.pth").string());
     EXPECT_TRUE(loaded.config == model.config);

@@ -53,6 +53,12 @@ __device__ Floats times_slope(Floats gradient, const Floats& x) {
   return gradient;
 }
 
+// A logit under a soft cap, where there is one.
+template <class T>
+__device__ float capped(float logit, float soft_cap) {
+  return soft_cap > 0 ? soft_cap * tanh_for<T>(logit * (1 / soft_cap)) : logit;
+}
+
 __device__ inline Floats times(Floats a, const Floats& b) {
 #pragma unroll
   for (int j = 0; j < kPack; ++j) a[j] = __fmul_rn(a[j], b[j]);

@@ -2,6 +2,7 @@
 // Moves   the logits in and their gradient out. A block reads its row twice, and the second read comes from the cache.
 // Floor   8,192 x 50,304 in bf16 at 3 TB/s: 0.55 ms.
 // FP8 copies are written 32 rows at a time, so there the gradient is a second kernel and costs a second read.
+#include "backends/cuda/activation.cuh"
 #include "backends/cuda/strips.cuh"
 #include "ops/loss.h"
 #include "ops/step_state.h"
@@ -24,16 +25,12 @@ struct Softmax {
   const T* logits;
   const RowSummary* summaries;
 
-  __device__ float capped(float z) const {
-    return shape.soft_cap > 0 ? shape.soft_cap * tanh_for<T>(z * (1 / shape.soft_cap)) : z;
-  }
-
   // Padding becomes minus infinity.
   __device__ Floats scores(const Pack<T>& loaded, int col) const {
     Floats z = widen(loaded);
     if (shape.soft_cap > 0) {
 #pragma unroll
-      for (float& value : z.at) value = capped(value);
+      for (float& value : z.at) value = capped<T>(value, shape.soft_cap);
     }
     if (col + kPack > static_cast<int>(shape.vocab)) {
 #pragma unroll
@@ -105,7 +102,7 @@ __global__ void __launch_bounds__(1024) loss_kernel(Softmax<T> softmax, Rows row
   const int64_t first = int64_t{blockIdx.x} * rows.cols;
   const T* logits = softmax.logits + first;
   RowSummary row{0, 0, rows.targets[blockIdx.x], -kPack};
-  const float target_score = softmax.capped(static_cast<float>(logits[max(row.target, 0)]));
+  const float target_score = capped<T>(static_cast<float>(logits[max(row.target, 0)]), softmax.shape.soft_cap);
 
   float top = -1e30F;
   float sum = 0;

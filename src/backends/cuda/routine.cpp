@@ -91,8 +91,8 @@ class GraphRoutine final : public Runnable {
         context_.blas->tune(*product, op.scratch, context_);
       if (const auto* head = op.as<HeadGradient>()) {
         const Tensor workspace = op.scratch.slice(0, blas_workspace_bytes(context_.abilities));
-        context_.blas->tune(weight_gradient(head->scores, head->hidden, head->d_weight), workspace, context_);
-        context_.blas->tune({head->scores, head->weight, head->d_hidden}, workspace, context_);
+        for (const Matmul& each : gradient_products(*head, head->hidden))
+          context_.blas->tune(each, workspace, context_);
       }
     }
   }

@@ -393,8 +393,6 @@ __global__ void join_kernel(Problem<T> p, T* to, int parts) {
   }
 }
 
-Heads heads_of(const Layer& layer) { return {layer.heads(), layer.heads(), kHead}; }
-
 void forward(const SparseAttention& op, Context& context) {
   with_type(op.layer.qkv.dtype, [&](auto zero) {
     using T = decltype(zero);

@@ -79,19 +79,12 @@ __global__ void adamw_kernel(Weights<T> weights, const float* gradient, float* f
   });
 }
 
-// One pack a thread: many short blocks keep memory busier than a few that stride.
-template <class Kernel>
-Grid streaming_grid(const Context& context, Kernel kernel, int64_t size) {
-  const int threads = fit(context, kernel).threads;
-  return {dim3(std::min<int64_t>(ceil_div(size, int64_t{kQuad} * threads), INT32_MAX)), threads};
-}
-
 void adamw(const AdamW& op, Context& context) {
   with_type(op.descent.working.dtype, [&](auto zero) {
     using T = decltype(zero);
-    launch(context, adamw_kernel<T>, streaming_grid(context, adamw_kernel<T>, op.gradient.size()),
-           Weights<T>(op.descent), op.gradient.data<float>(), op.first_moment.data<float>(),
-           op.second_moment.data<float>(), op.beta1, op.beta2, op.epsilon);
+    launch_each(context, adamw_kernel<T>, ceil_div(op.gradient.size(), kQuad), Weights<T>(op.descent),
+                op.gradient.data<float>(), op.first_moment.data<float>(), op.second_moment.data<float>(), op.beta1,
+                op.beta2, op.epsilon);
   });
 }
 
@@ -165,8 +158,8 @@ __global__ void descend_kernel(Weights<T> weights, const T* direction, float sca
 void descend(const Descend& op, Context& context) {
   with_type(op.direction.dtype, [&](auto zero) {
     using T = decltype(zero);
-    launch(context, descend_kernel<T>, streaming_grid(context, descend_kernel<T>, op.direction.size()),
-           Weights<T>(op.descent), op.direction.data<T>(), op.direction_scale);
+    launch_each(context, descend_kernel<T>, ceil_div(op.direction.size(), kQuad), Weights<T>(op.descent),
+                op.direction.data<T>(), op.direction_scale);
   });
 }
 

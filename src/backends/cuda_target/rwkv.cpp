@@ -39,7 +39,7 @@ int64_t wkv_segments(const Abilities& abilities, const wkv::Layer& layer) {
 // Up to this length, gathering the queries of each chunk costs more than the products that it saves.
 bool hopper_takes(const Abilities& abilities, const sparse::Layer& layer) {
   return layer.length <= kHopperMostMaskedTiles * sparse::kChunk &&
-         hopper_takes(abilities, {layer.heads(), layer.heads(), sparse::kHead}, layer.qkv, layer.length);
+         hopper_takes(abilities, heads_of(layer), layer.qkv, layer.length);
 }
 
 bool rwkv_offers(const Op& fused) {

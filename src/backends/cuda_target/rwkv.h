@@ -13,6 +13,8 @@ inline bool spills_tiles(const Abilities& abilities) { return abilities.capabili
 // The pieces that each sequence is cut into, so that a few long ones still fill the card.
 int64_t wkv_segments(const Abilities& abilities, const wkv::Layer& layer);
 
+inline Heads heads_of(const sparse::Layer& layer) { return {layer.heads(), layer.heads(), sparse::kHead}; }
+
 // Whether sparse attention goes to the dense wgmma kernels, with a mask.
 bool hopper_takes(const Abilities& abilities, const sparse::Layer& layer);
 

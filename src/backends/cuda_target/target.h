@@ -2,9 +2,12 @@
 // be planned where there is no GPU.
 #pragma once
 
+#include <array>
+
 #include "core/portable.h"
 #include "ops/attention.h"
 #include "ops/backend.h"
+#include "ops/loss.h"
 #include "ops/matmul.h"
 
 namespace lmsmith::cuda {
@@ -44,6 +47,11 @@ int64_t blas_workspace_bytes(const Abilities& abilities);
 
 // Whether a product goes to our own wgmma kernel rather than to cuBLASLt.
 bool hopper_takes(const Abilities& abilities, const Matmul& op);
+
+// The two products of the head that go to cuBLASLt.
+inline std::array<Matmul, 2> gradient_products(const HeadGradient& op, const Tensor& hidden) {
+  return {weight_gradient(op.scores, hidden, op.d_weight), Matmul{op.scores, op.weight, op.d_hidden}};
+}
 
 // Attention goes to our wgmma kernels, else to cuDNN, else to the portable ones.
 bool hopper_takes(const Abilities& abilities, const Heads& heads, const Tensor& qkv, int64_t length);

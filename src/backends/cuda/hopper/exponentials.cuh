@@ -5,15 +5,12 @@
 // not finite.
 #pragma once
 
+#include "backends/cuda/activation.cuh"
 #include "backends/cuda/hopper/gemm.cuh"
 
 namespace lmsmith::cuda::hopper {
 
 constexpr float kHeadroom = 40;  // the target's E is 2 to the minus this, which leaves the range above for others
-
-__device__ inline float capped(float logit, float soft_cap) {
-  return soft_cap > 0 ? soft_cap * tanh_for<Bf16>(logit * (1 / soft_cap)) : logit;
-}
 
 // What becomes of E. Under a soft cap, what is stored is E times the cap's slope.
 enum class Exponentials : uint8_t {
@@ -25,7 +22,7 @@ enum class Exponentials : uint8_t {
 struct ExponentialArguments {
   int vocab;
   float soft_cap;
-  const float* shifts;  // infinite for a row that does not count
+  float* shifts;  // infinite for a row that does not count
   Destination result;
   float* partials;  // of each row's sum: a row for each tile across
   const Fp8Scale* a_scale;
@@ -33,6 +30,26 @@ struct ExponentialArguments {
   const int32_t* targets;
   float* of_targets;
 };
+
+// Sets the shifts from the targets' own scores. A warp takes a row.
+template <class T>
+__global__ void target_score_kernel(ExponentialArguments head, const T* hidden, const T* weight, int64_t width,
+                                    float* scores) {
+  for (int64_t row = thread_index() / kWarp; row < head.result.rows; row += thread_count() / kWarp) {
+    const int32_t target = head.targets[row];
+    float logit = 0;
+    for (int64_t col = lane() * kPack; target >= 0 && col < width; col += kWarp * kPack) {
+      const Floats x = widen(read_pack(hidden + row * width + col));
+      const Floats w = widen(read_pack(weight + target * width + col));
+      for (int j = 0; j < kPack; ++j) logit += x[j] * w[j];
+    }
+    logit = warp_reduce(logit);
+    if constexpr (sizeof(T) == 1) logit = logit * head.a_scale->unit * head.b_scale->unit;
+    if (lane() > 0) continue;
+    scores[row] = capped<Bf16>(logit, head.soft_cap);
+    head.shifts[row] = target < 0 ? INFINITY : fmaf(scores[row], kLog2E, kHeadroom);
+  }
+}
 
 template <Exponentials kUse, bool kCapped>
 class ExponentialEpilogue {

@@ -19,7 +19,6 @@ struct Rows {
   const int32_t* targets;
   const Bf16* hidden;
   float* target_scores;
-  float* shifts;
   float* factors;
 
   template <class Body>
@@ -35,22 +34,6 @@ struct Rows {
     }
   }
 };
-
-__global__ void target_score_kernel(Rows r, const Bf16* weight) {
-  r.for_each([&](int64_t row) {
-    const int32_t target = r.targets[row];
-    float logit = 0;
-    for (int64_t col = lane() * kPack; target >= 0 && col < r.width; col += kWarp * kPack) {
-      const Floats x = widen(load(r.hidden + row * r.width + col, kPack));
-      const Floats w = widen(load(weight + target * r.width + col, kPack));
-      for (int j = 0; j < kPack; ++j) logit += x[j] * w[j];
-    }
-    const float score = capped(warp_reduce(logit), r.soft_cap);
-    if (lane() > 0) return;
-    r.target_scores[row] = score;
-    r.shifts[row] = target < 0 ? INFINITY : fmaf(score, kLog2E, kHeadroom);
-  });
-}
 
 __global__ void loss_kernel(Rows r, const float* sums, const StepInput* step, const StepResult* result, Bf16* scores,
                             Bf16* scaled_hidden, float* losses) {
@@ -87,19 +70,22 @@ void head_gradient(const HeadGradient& op, Context& context) {
                   op.targets.data<int32_t>(),
                   op.hidden.data<Bf16>(),
                   scratch.take<float>(count),
-                  scratch.take<float>(count),
                   scratch.take<float>(count)};
+  const ExponentialArguments head{.vocab = static_cast<int>(op.shape.vocab),
+                                  .soft_cap = op.shape.soft_cap,
+                                  .shifts = scratch.take<float>(count),
+                                  .result = Destination::of(op.scores, {}, scratch),
+                                  .partials = scratch.take<float>(ceil_div(op.weight.rows, kTileCols) * count),
+                                  .targets = rows.targets};
 
-  launch_over(context, target_score_kernel, count * kWarp, rows, op.weight.data<Bf16>());
-  const ExponentialArguments head{static_cast<int>(op.shape.vocab), op.shape.soft_cap, rows.shifts,
-                                  Destination::of(op.scores, {}, scratch),
-                                  scratch.take<float>(ceil_div(op.weight.rows, kTileCols) * count)};
+  launch_over(context, target_score_kernel<Bf16>, count * kWarp, head, rows.hidden, op.weight.data<Bf16>(), rows.width,
+              rows.target_scores);
   launch_exponentials<Exponentials::stored_and_summed>(context, op.hidden, op.weight, head);
   launch_over(context, loss_kernel, count * kWarp, rows, sum_exponentials(context, head, scratch),
               op.step.data<StepInput>(), op.result.data<StepResult>(), op.scores.data<Bf16>(),
               scaled_hidden.data<Bf16>(), op.losses.data<float>());
-  context.blas->multiply(weight_gradient(op.scores, scaled_hidden, op.d_weight), workspace, context);
-  context.blas->multiply({op.scores, op.weight, op.d_hidden}, workspace, context);
+  for (const Matmul& product : gradient_products(op, scaled_hidden))
+    context.blas->multiply(product, workspace, context);
   launch_over(context, scale_rows_kernel, count * kWarp, rows, op.d_hidden.data<Bf16>());
 }
 

@@ -13,7 +13,6 @@ using E4m3 = __nv_fp8_e4m3;
 
 struct Rows {
   ExponentialArguments head;
-  float* shifts;
   float* target_scores;
   const StepInput* step;
   const StepResult* result;
@@ -22,29 +21,13 @@ struct Rows {
   __device__ float gradient_scale() const { return step->inverse_tokens * result->loss_scale; }
 };
 
-// A warp takes a row. The tensor cores keep fewer bits than this sum does, so the loss uses their result instead.
-__global__ void target_score_kernel(Rows r, const E4m3* hidden, const E4m3* weight, int64_t width) {
-  for (int64_t row = thread_index() / kWarp; row < r.count(); row += thread_count() / kWarp) {
-    const int32_t target = r.head.targets[row];
-    float logit = 0;
-    for (int64_t col = lane() * kPack; target >= 0 && col < width; col += kWarp * kPack) {
-      const Floats x = widen(read_pack(hidden + row * width + col));
-      const Floats w = widen(read_pack(weight + target * width + col));
-      for (int j = 0; j < kPack; ++j) logit += x[j] * w[j];
-    }
-    const float score = capped(warp_reduce(logit) * r.head.a_scale->unit * r.head.b_scale->unit, r.head.soft_cap);
-    if (lane() > 0) continue;
-    r.target_scores[row] = score;
-    r.shifts[row] = target < 0 ? INFINITY : fmaf(score, kLog2E, kHeadroom);
-  }
-}
-
-// Moves each shift on, so that the next exponentials are the scaled probabilities.
+// Moves each shift on, so that the next exponentials are the scaled probabilities. The tensor cores keep fewer
+// bits than the target's dot product does, so the loss uses their result instead.
 __global__ void loss_kernel(Rows r, const float* sums, float* losses) {
   for (int64_t row = thread_index(); row < r.count(); row += thread_count()) {
     const bool counts = r.head.targets[row] >= 0;
     losses[row] = counts ? logf(sums[row]) - logf(r.head.of_targets[row]) : 0;
-    if (counts) r.shifts[row] += log2f(sums[row]) - log2f(r.gradient_scale());
+    if (counts) r.head.shifts[row] += log2f(sums[row]) - log2f(r.gradient_scale());
   }
 }
 
@@ -69,18 +52,16 @@ void logit_gradient(const LogitGradient& op, Context& context) {
   const CrossEntropy& loss = op.loss;
   const int64_t count = product.m();
   ScratchPieces scratch(context);
-  auto* shifts = scratch.take<float>(count);
-  const Rows rows{{static_cast<int>(loss.shape.vocab), loss.shape.soft_cap, shifts,
+  const Rows rows{{static_cast<int>(loss.shape.vocab), loss.shape.soft_cap, scratch.take<float>(count),
                    Destination::of(product.out, loss.also, scratch),
                    scratch.take<float>(ceil_div(product.n(), kTileCols) * count), product.a_scale.data<Fp8Scale>(),
                    product.b_scale.data<Fp8Scale>(), loss.targets.data<int32_t>(), scratch.take<float>(count)},
-                  shifts,
                   scratch.take<float>(count),
                   loss.step.data<StepInput>(),
                   loss.result.data<StepResult>()};
 
-  launch_over(context, target_score_kernel, count * kWarp, rows, product.a.data<E4m3>(), product.b.data<E4m3>(),
-              product.k());
+  launch_over(context, target_score_kernel<E4m3>, count * kWarp, rows.head, product.a.data<E4m3>(),
+              product.b.data<E4m3>(), product.k(), rows.target_scores);
   launch_exponentials<Exponentials::summed>(context, product.a, product.b, rows.head);
   const float* sums = sum_exponentials(context, rows.head, scratch);
   launch_over(context, loss_kernel, count, rows, sums, loss.losses.data<float>());

@@ -11,13 +11,20 @@
 namespace lmsmith {
 namespace {
 
-// What is taken after the plan is made: kernels that load on first use, graphs, and the libraries' own buffers.
-constexpr int64_t kLaterOnGpu = 96 * kMiB;
+// What is taken after the plan is made: kernels that load on first use, the libraries' own buffers, and graphs.
+constexpr int64_t kLaterOnGpu = 40 * kMiB;
+constexpr int64_t kGraphBytesAnOp = 4096;
 constexpr int64_t kLaterOnCpu = 48 * kMiB;
 constexpr int64_t kAssumedReserve = 768 * kMiB;
 
 int64_t reserve_of(const Backend& backend) {
   return backend.memory().process + (backend.info().kind == DeviceKind::cuda ? kLaterOnGpu : kLaterOnCpu);
+}
+
+int64_t graph_bytes(const Program& program) {
+  int64_t ops = 0;
+  for (const Routine& routine : program.routines) ops += std::ssize(routine.ops);
+  return ops * kGraphBytesAnOp;
 }
 
 }  // namespace
@@ -44,7 +51,7 @@ Budget Budget::of_another_gpu(int64_t memory_limit, const Backend* here) {
 }
 
 int64_t Budget::peak_of(const StepProgram& step) const {
-  if (gpu) return reserve + step.memory.device_bytes;
+  if (gpu) return reserve + graph_bytes(step.program) + step.memory.device_bytes;
   // Loading and saving hold one parameter at a time, in fp32 and in the working type.
   int64_t largest = 0;
   for (const Parameter& parameter : step.layout.parameters.list()) largest = std::max(largest, parameter.size());

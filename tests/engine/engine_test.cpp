@@ -122,6 +122,18 @@ TEST(Fit, SmallCardsHoldThePresets) {
   }
 }
 
+// On an H100, 48 such layers took 39 MiB beyond their buffers, and one layer 4.
+TEST(Fit, ADeepModelKeepsRoomForItsGraphs) {
+  const Budget budget = Budget::of_another_gpu(8 * kGiB, nullptr);
+  const auto for_graphs = [&](int64_t layers) {
+    const StepConfig config{.model = completed({"rwkvx", layers, 64, 256, 64}), .seq = 64, .batch = 2};
+    const StepProgram step = build_step_program(config, {1, 64}, *assumed_cuda_target());
+    return budget.peak_of(step) - budget.reserve - step.memory.device_bytes;
+  };
+  EXPECT_LT(for_graphs(2), 4 * kMiB);
+  EXPECT_GT(for_graphs(48), 20 * kMiB);
+}
+
 TEST(Fit, SavesNothingWhereThereIsRoom) {
   const Budget budget = Budget::of_another_gpu(80 * kGiB, nullptr);
   for (const auto& [batch, micro_batch] : {std::pair(512, 64), {100, 50}, {67, 34}, {3, 3}}) {

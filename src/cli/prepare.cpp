@@ -38,9 +38,9 @@ int run(Flags& flags) {
                              "\n",
                              done.documents, done.tokens, done.validation_tokens, done.bytes));
   } else {
-    print_result(fmt::format("{}: {} training and {} validation tokens from {} document{} ({}) in {}\n", out.string(),
-                             done.tokens - done.validation_tokens, done.validation_tokens, done.documents,
-                             done.documents == 1 ? "" : "s", format_bytes(done.bytes),
+    print_result(fmt::format("{}: {} training and {} validation tokens from {} ({}) in {}\n", out.string(),
+                             done.tokens - done.validation_tokens, done.validation_tokens,
+                             counted(done.documents, "document"), format_bytes(done.bytes),
                              format_duration(stopwatch.seconds())));
   }
   return 0;

@@ -5,6 +5,7 @@
 #include "cli/shared_flags.h"
 #include "cli/train_flags.h"
 #include "core/log.h"
+#include "core/units.h"
 #include "engine/job.h"
 #include "engine/launch.h"
 #include "lmsmith/train.h"
@@ -66,7 +67,7 @@ void show_result(const TrainResult& result, const std::string& out, bool json) {
                 {"checkpoint", result.checkpoint.string()}});
     return;
   }
-  std::string line = finished ? fmt::format("finished {} step{}", result.step, result.step == 1 ? "" : "s")
+  std::string line = finished ? "finished " + counted(result.step, "step")
                               : fmt::format("stopped after step {} of {}", result.step, result.steps);
   if (result.skipped > 0) line += fmt::format(" ({} skipped)", result.skipped);
   if (result.loss) line += fmt::format(", loss {:.4f}", *result.loss);

@@ -25,6 +25,10 @@ std::string format_count(double count) {
   return fmt::format("{:.0f}", count);
 }
 
+std::string counted(int64_t count, std::string_view noun, std::string_view plural_ending) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : plural_ending);
+}
+
 std::string format_duration(double seconds) {
   if (!std::isfinite(seconds) || seconds > 1e12) return "?";
   if (seconds < 9.95) return fmt::format("{:.1f}s", seconds);

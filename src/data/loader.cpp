@@ -6,6 +6,7 @@
 #include "core/fail.h"
 #include "core/log.h"
 #include "core/random.h"
+#include "core/units.h"
 #include "data/dataset_state.h"
 
 namespace lmsmith {
@@ -101,8 +102,8 @@ class Windows {
              data_.longest_example());
     const auto report = [&](int64_t count, std::string_view fate) {
       if (count == 0) return;
-      warn("{} example{} of {} {}: longer than --seq {}; --seq {} fits them all", count, count == 1 ? "" : "s",
-           data_.examples(), fate, seq_, data_.longest_example());
+      warn("{} of {} {}: longer than --seq {}; --seq {} fits them all", counted(count, "example"), data_.examples(),
+           fate, seq_, data_.longest_example());
     };
     report(cut, "cut");
     report(dropped, "dropped");

@@ -2,6 +2,7 @@
 
 #include "core/fail.h"
 #include "core/os.h"
+#include "core/units.h"
 
 namespace lmsmith::dist {
 namespace {
@@ -28,7 +29,8 @@ std::string device_of(const Ranks& ranks, const DeviceLayer& layer, const std::s
            ranks.count(), visible);
   }
   if (visible > 1 && ranks.local_rank() >= visible) {
-    refuse("its machine runs {} ranks but shows {} GPUs; start one rank a GPU", ranks.local_count(), visible);
+    refuse("its machine runs {} ranks but shows {}; start one rank a GPU", ranks.local_count(),
+           counted(visible, "GPU"));
   }
   return fmt::format("cuda:{}", visible == 1 ? 0 : ranks.local_rank());
 }

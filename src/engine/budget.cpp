@@ -92,8 +92,8 @@ std::string describe_plan(const StepProgram& step, const Budget& budget) {
   const int64_t rest = peak - memory.device_bytes - (budget.gpu ? 0 : memory.host_bytes);
 
   std::vector<std::string> plan = strategy_names(layout);
-  plan.insert(plan.begin(), fmt::format("{} micro-batch{} of {}", layout.passes(), layout.passes() > 1 ? "es" : "",
-                                        layout.strategy.micro_batch));
+  plan.insert(plan.begin(),
+              fmt::format("{} of {}", counted(layout.passes(), "micro-batch", "es"), layout.strategy.micro_batch));
   if (layout.config.sharing.ranks > 1) plan.front() += fmt::format(" on each of {} ranks", layout.config.sharing.ranks);
   return fmt::format(
       "plan       {}\n"

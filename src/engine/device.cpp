@@ -5,6 +5,7 @@
 #include "backends/machine.h"
 #include "backends/open.h"
 #include "core/fail.h"
+#include "core/units.h"
 #include "dist/rank_device.h"
 
 namespace lmsmith {
@@ -12,8 +13,7 @@ namespace lmsmith {
 std::string Device::description() const {
   const DeviceInfo& info = backend->info();
   if (info.kind != DeviceKind::cpu) return fmt::format("{}, {}", info.name, name_of(precision));
-  return fmt::format("CPU ({}), {} thread{}, {}", info.name, info.threads, info.threads == 1 ? "" : "s",
-                     name_of(precision));
+  return fmt::format("CPU ({}), {}, {}", info.name, counted(info.threads, "thread"), name_of(precision));
 }
 
 Device open_device(const DeviceOptions& options) {

@@ -1,6 +1,7 @@
 #include "engine/job.h"
 
 #include "core/fail.h"
+#include "core/units.h"
 #include "engine/run_folder.h"
 #include "engine/settings.h"
 
@@ -70,10 +71,10 @@ void compare_recipes(dist::Ranks& ranks, const Recipe& recipe, int64_t steps_don
   const auto known_as = [](const char* flag, const Dataset& data) {
     return fmt::format("{} of {} tokens with the fingerprint {:x}", flag, data.tokens(), data.fingerprint());
   };
-  facts.insert(facts.end(), {known_as("--data", recipe.train), known_as("--val", recipe.validation),
-                             fmt::format("--precision {}", name_of(recipe.step.precision)),
-                             fmt::format("--zero {}", recipe.step.sharing.zero),
-                             fmt::format("{} steps saved in --out", steps_done)});
+  facts.insert(facts.end(),
+               {known_as("--data", recipe.train), known_as("--val", recipe.validation),
+                fmt::format("--precision {}", name_of(recipe.step.precision)),
+                fmt::format("--zero {}", recipe.step.sharing.zero), counted(steps_done, "step") + " saved in --out"});
   facts.push_back(recipe.settings.init
                       ? fmt::format("--init weights with the fingerprint {:x}", fingerprint_of(recipe.start))
                       : "no --init");

@@ -212,8 +212,8 @@ void record_plan(TrainOptions& settings, const Device& device, const Strategy& s
 
 std::string describe_model(const StepLayout& layout) {
   const ModelConfig& model = layout.config.model;
-  return fmt::format("model      {}, {} layers of width {}, {} head{}, {} ids: {} parameters", model.family,
-                     model.layers, model.width, model.heads, model.heads == 1 ? "" : "s", model.vocab,
+  return fmt::format("model      {}, {} of width {}, {}, {} ids: {} parameters", model.family,
+                     counted(model.layers, "layer"), model.width, counted(model.heads, "head"), model.vocab,
                      format_count(static_cast<double>(layout.parameters.count())));
 }
 
@@ -234,10 +234,11 @@ std::string describe_training(const Recipe& recipe) {
     epochs = fmt::format(", {:.3g} epochs{}", count, count > 1 ? " (the data repeats)" : "");
   }
   return fmt::format(
-      "{}training   {} steps of {} x {} tokens: {} tokens{}\n"
-      "optimizer  {} at {:g}, {} warm-up steps, {} schedule",
-      data, schedule.steps, step.batch, step.seq, format_count(sequences * static_cast<double>(step.seq)), epochs,
-      name_of(step.optimizer.kind), schedule.peak, schedule.warmup, name_of(schedule.kind));
+      "{}training   {} of {} x {} tokens: {} tokens{}\n"
+      "optimizer  {} at {:g}, {}, {} schedule",
+      data, counted(schedule.steps, "step"), step.batch, step.seq,
+      format_count(sequences * static_cast<double>(step.seq)), epochs, name_of(step.optimizer.kind), schedule.peak,
+      counted(schedule.warmup, "warm-up step"), name_of(schedule.kind));
 }
 
 }  // namespace lmsmith

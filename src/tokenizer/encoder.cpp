@@ -6,6 +6,7 @@
 
 #include "core/fail.h"
 #include "core/log.h"
+#include "core/units.h"
 #include "tokenizer/state.h"
 
 namespace lmsmith {
@@ -125,8 +126,8 @@ size_t last_safe_cut(const Tokenizer& tokenizer, std::string_view text, size_t f
 
 void warn_of_lacking_bytes(const Tokenizer& tokenizer, int64_t count) {
   if (count == 0) return;
-  warn("the tokenizer {} has no token for {} byte{} of the text; the ids will not decode to all of it",
-       tokenizer.name(), count, count == 1 ? "" : "s");
+  warn("the tokenizer {} has no token for {} of the text; the ids will not decode to all of it", tokenizer.name(),
+       counted(count, "byte"));
 }
 
 }  // namespace lmsmith

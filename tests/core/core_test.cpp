@@ -59,6 +59,8 @@ TEST(Units, ReadsAndWritesSizes) {
   EXPECT_EQ(format_count(124439808), "124M");
   EXPECT_EQ(format_count(999999), "1M");
   EXPECT_EQ(format_duration(187), "3m 07s");
+  EXPECT_EQ(counted(1, "layer"), "1 layer");
+  EXPECT_EQ(counted(0, "micro-batch", "es"), "0 micro-batches");
 }
 
 TEST(File, AnUncommittedWriteLeavesTheOldFileAndNothingElse) {

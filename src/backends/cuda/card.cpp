@@ -7,6 +7,7 @@
 #include "backends/cuda/context.h"
 #include "core/fail.h"
 #include "core/os.h"
+#include "core/units.h"
 
 namespace lmsmith::cuda {
 namespace {
@@ -70,7 +71,7 @@ Card::Card(int index) : index_(index) {
   int count = 0;
   check(cudaGetDeviceCount(&count), "looking for GPUs");
   if (index >= count)
-    refuse("--device cuda:{}: only {} GPUs are visible; use cuda:0 to cuda:{}", index, count, count - 1);
+    refuse("--device cuda:{}: only {} can be seen; use cuda:{} or lower", index, counted(count, "GPU"), count - 1);
   used_ = memory_meter(index);
   check(cudaSetDevice(index), "choosing the GPU");
   check(cudaGetDeviceProperties(&properties_, index), "asking about the GPU");

@@ -5,6 +5,7 @@
 #include "core/fail.h"
 #include "core/log.h"
 #include "core/portable.h"
+#include "core/units.h"
 #include "engine/llmc/new_model.h"
 #include "engine/llmc/sampler.h"
 
@@ -138,7 +139,7 @@ std::vector<std::string> facts_of(const Options& o, const Plan& plan) {
           flag("-n", o.save_every),
           flag("-z", o.zero),
           flag("--precision", name_of(plan.device.precision)),
-          o.out.empty() ? "no -o" : fmt::format("{} steps saved in -o", plan.start.state.step)};
+          o.out.empty() ? "no -o" : counted(plan.start.state.step, "step") + " saved in -o"};
 }
 
 }  // namespace

@@ -187,6 +187,22 @@ TEST_F(Commands, OnePassOfOverTwoBillionLogitsMatchesFourOnCuda) {
   EXPECT_THAT(metric("one", "grad_norm"), testing::Pointwise(testing::DoubleNear(0.02), metric("four", "grad_norm")));
 }
 
+// Many blocks add to each query's gradient here, and every one of them takes many jobs.
+TEST_F(Commands, LongAttentionIsRightAndRepeatsBitForBitOnCuda) {
+  if (!has_gpu()) GTEST_SKIP() << "there is no GPU";
+  folder_.write("long.txt", made_up_text(60000));
+  const std::string flags =
+      "--data long.txt --device cuda --model llama --layers 2 --width 256 --heads 4 --kv-heads 2 --seq 2112 --batch 24 "
+      "--steps 3 --precision ";
+  train("wanted", flags + "tf32");
+  train("first", flags + "bf16");
+  train("second", flags + "bf16");
+  expect_same_bits("second", "first", 3);
+  expect_close("first", "wanted", 5e-3);
+  EXPECT_THAT(metric("first", "grad_norm"),
+              testing::Pointwise(testing::DoubleNear(0.02), metric("wanted", "grad_norm")));
+}
+
 TEST_F(Commands, OneWindowOfDataRepeatsAndIsNeverPadded) {
   folder_.write("window.txt", made_up_text(33));
   EXPECT_THAT(train("run", "--data window.txt --val-fraction 0 --steps 2").err, HasSubstr("repeats"));

@@ -300,6 +300,8 @@ std::vector<Case> make_cases() {
       attending(1, 70, {1, 1, 136}),
       for_gpu(attending(3, 448, {3, 3, 64})),
       for_gpu(attending(14, 192, {4, 2, 64})),
+      for_gpu(attending(2, 320, {6, 2, 64})),
+      for_gpu(attending(36, 192, {4, 4, 64})),  // more jobs than twice the multiprocessors
       for_gpu(attending(2, 256, {4, 2, 128})),
       decoding(attending(1, 1, {4, 2, 64})),
       decoding(attending(1, 150, {3, 3, 10})),

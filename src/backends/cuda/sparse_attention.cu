@@ -396,14 +396,11 @@ __global__ void join_kernel(Problem<T> p, T* to, int parts) {
 void forward(const SparseAttention& op, Context& context) {
   with_type(op.layer.qkv.dtype, [&](auto zero) {
     using T = decltype(zero);
-    ScratchPieces scratch(context);
     Problem<T> p(op.layer, op.ring());
     const int64_t queries = p.tasks * p.length;
     const auto touched = static_cast<int>(ceil_div(p.length, kChunk));
     p.cache = op.cache.data<T>();
     p.first_position = op.start.data<int32_t>();
-    p.partials = scratch.take<T>(queries * kBudget * kHead);
-    p.partial_log_sums = scratch.take<float>(queries * kBudget);
     if (op.cache) launch_over(context, append_kernel<T>, p.length * op.cache.cols, p);
     launch_over(context, means_kernel<T>, p.tasks * touched * kSharers, p, touched, op.means.data<float>());
     launch_each(context, choose_kernel<T>, p.tasks * round_up(p.length, kWarp), p, op.means.data<float>(),
@@ -413,6 +410,9 @@ void forward(const SparseAttention& op, Context& context) {
       if (!op.cache && hopper_takes(context.abilities, layer))
         return hopper::attend({heads_of(layer), layer.length, layer.qkv, layer.out, layer.log_sum}, context, p.choices);
     }
+    ScratchPieces scratch(context);
+    p.partials = scratch.take<T>(queries * kBudget * kHead);
+    p.partial_log_sums = scratch.take<float>(queries * kBudget);
     launch_tiled(context, attend_kernel<T>, p.tasks * p.ring, kThreads, scratch, p);
     launch_over(context, join_kernel<T>, queries * kSharers, p, p.out, 1);
   });

@@ -53,9 +53,12 @@ int64_t rwkv_scratch_bytes(const Abilities& abilities, const Op& any) {
   if (const auto* op = any.as<Wkv7>()) return wkv_bytes(abilities, op->layer);
   if (const auto* op = any.as<Wkv7Backward>()) return wkv_bytes(abilities, op->layer);
   if (const auto* op = any.as<TokenShiftBackward>()) return partial_rows(abilities, op->in) * op->mixes.size() * kFloat;
-  if (const auto* op = any.as<SparseAttention>()) return sparse_bytes(abilities, op->layer, op->ring());
+  if (const auto* op = any.as<SparseAttention>())
+    return !op->cache && hopper_takes(abilities, op->layer) ? 0 : sparse_bytes(abilities, op->layer, op->ring());
   if (const auto* op = any.as<SparseAttentionBackward>()) {
-    return sparse_bytes(abilities, op->layer, ceil_div(op->layer.length, sparse::kChunk));
+    const int64_t chunks = ceil_div(op->layer.length, sparse::kChunk);
+    return hopper_takes(abilities, op->layer) ? hopper_backward_bytes(op->d_out, round_up(chunks, 2))
+                                              : sparse_bytes(abilities, op->layer, chunks);
   }
   return any.as<Ternarise>() == nullptr ? 0 : kLanes * kMostReductionBlocks * int64_t{sizeof(int64_t)};
 }

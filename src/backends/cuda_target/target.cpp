@@ -67,7 +67,7 @@ int64_t bytes_wanted(const Abilities& abilities, const Op& any) {
   if (const auto* op = any.as<RotaryBackward>()) return 2 * rotary_warps(abilities) * op->heads.size * kFloat;
   if (const auto* op = any.as<AttentionBackward>()) {
     if (hopper_takes(abilities, op->heads, op->qkv, op->length))
-      return 2 * op->log_sum.bytes() + hopper_bytes(op->d_qkv, op->also);
+      return hopper_backward_bytes(op->out, 1) + hopper_bytes(op->d_qkv, op->also);
     return std::max(op->log_sum.bytes(), kCudnnOwnBytes + cudnn_slice(abilities, *op) * cudnn_bytes_per_sequence(*op));
   }
   if (const auto* op = any.as<Attention>()) return kCudnnOwnBytes + hopper_bytes(op->out, op->also);
@@ -125,6 +125,11 @@ bool hopper_takes(const Abilities& abilities, const Matmul& op) {
 bool hopper_takes(const Abilities& abilities, const Heads& heads, const Tensor& qkv, int64_t length) {
   return abilities.hopper_kernels && qkv.dtype == DType::bf16 && heads.size == kHopperHeadSize &&
          length % kHopperHeadSize == 0;
+}
+
+// For each query: its gradient in fp32, two figures a note, and a float that leaves room for the counters.
+int64_t hopper_backward_bytes(const Tensor& out, int64_t notes) {
+  return out.size() / kHopperHeadSize * (kHopperHeadSize + 2 * notes + 1) * kFloat;
 }
 
 bool cudnn_takes(const Abilities& abilities, const Heads& heads, const Tensor& qkv, int64_t length) {

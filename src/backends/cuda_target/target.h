@@ -55,6 +55,8 @@ inline std::array<Matmul, 2> gradient_products(const HeadGradient& op, const Ten
 
 // Attention goes to our wgmma kernels, else to cuDNN, else to the portable ones.
 bool hopper_takes(const Abilities& abilities, const Heads& heads, const Tensor& qkv, int64_t length);
+// The scratch of their backward pass, which leaves one note on each query, or with a mask one for each tile of keys.
+int64_t hopper_backward_bytes(const Tensor& out, int64_t notes);
 bool cudnn_takes(const Abilities& abilities, const Heads& heads, const Tensor& qkv, int64_t length);
 // The sequences that cuDNN's backward kernel gets at a time; 0 if it gets none.
 int64_t cudnn_slice(const Abilities& abilities, const AttentionBackward& op);

@@ -14,6 +14,7 @@
 #pragma once
 
 #include "backends/cuda/hopper/piece.cuh"
+#include "backends/cuda/hopper/ring.cuh"
 
 namespace lmsmith::cuda::hopper {
 
@@ -28,12 +29,11 @@ enum class Inputs : uint8_t {
 constexpr int kTileRows = 128;
 constexpr int kTileCols = kHopperTileCols;
 constexpr int kPieces = kTileCols / kPieceCols;
-constexpr int kStages = 4;
 constexpr int kTileBytesA = kTileRows * kSwizzleBytes;
 constexpr int kTileBytesB = kTileCols * kSwizzleBytes;
-constexpr int kStageBytes = kTileBytesA + kTileBytesB;
 constexpr int kRoomBytes = 2 * kPieceBytes;  // a warp's: the piece, and as much again for the epilogue
-constexpr int kGemmSharedBytes = 1024 + kStages * kStageBytes + 8 * kRoomBytes + 2 * kStages * 8;
+using Stages = Ring<4, kTileBytesA + kTileBytesB>;
+constexpr int kGemmSharedBytes = 1024 + Stages::kBytes + 8 * kRoomBytes + Stages::kBarrierBytes;
 
 struct GemmShape {
   int m, n, k;
@@ -63,19 +63,6 @@ struct WarpPlace {
   __device__ LaneShare share(const Destination& to, int piece) const { return {to, row, col + piece * kPieceCols}; }
 };
 
-// A place in the ring of stages.
-struct Ring {
-  uint32_t start;
-  uint32_t count;
-
-  __device__ uint32_t a() const { return start + count % kStages * kStageBytes; }
-  __device__ uint32_t b() const { return a() + kTileBytesA; }
-  __device__ uint32_t room(int warp) const { return start + kStages * kStageBytes + warp * kRoomBytes; }
-  __device__ Barrier filled() const { return {room(8) + count % kStages * 8}; }
-  __device__ Barrier emptied() const { return {filled().address + kStages * 8}; }
-  __device__ uint32_t parity() const { return count / kStages % 2; }
-};
-
 LMSMITH_HOST_DEVICE constexpr int stage_depth(Inputs inputs) { return inputs >= Inputs::e4m3 ? 128 : 64; }
 
 #define LMSMITH_PRODUCT_192(types, flags)                                                                   \
@@ -93,27 +80,28 @@ __device__ void add_product(float (&sums)[96], uint64_t a, uint64_t b) {
 }
 
 template <Inputs kInputs>
-__device__ void feed(Ring ring, const CUtensorMap& a, const CUtensorMap& b, const GemmShape& shape) {
+__device__ void feed(Stages ring, const CUtensorMap& a, const CUtensorMap& b, const GemmShape& shape) {
   const int half = static_cast<int>(blockIdx.x % 2);
   for (int job = static_cast<int>(blockIdx.x / 2); job < shape.jobs(); job += static_cast<int>(gridDim.x / 2)) {
     const int2 corner = shape.corner(job);
 #pragma unroll 1
-    for (int k = 0; k < shape.k; k += stage_depth(kInputs), ++ring.count) {
-      ring.emptied().wait(ring.parity() ^ 1);
-      ring.filled().arrive_expecting(kStageBytes);
-      load_box(ring.a(), a, k, corner.x, ring.filled());
+    for (int k = 0; k < shape.k; k += stage_depth(kInputs), ++ring) {
+      const uint32_t b_tile = ring.slot() + kTileBytesA;
+      ring.await_emptied();
+      ring.filled().arrive_expecting(Stages::kSlotBytes);
+      load_box(ring.slot(), a, k, corner.x, ring.filled());
       if constexpr (kInputs == Inputs::bf16_by_row) {
         for (int box = 0; box < kPieces; ++box) {
-          load_box_for_both(ring.b() + (2 * box + half) * 32 * kSwizzleBytes, b, corner.y + box * kPieceCols,
+          load_box_for_both(b_tile + (2 * box + half) * 32 * kSwizzleBytes, b, corner.y + box * kPieceCols,
                             k + 32 * half, ring.filled());
         }
       } else if constexpr (kInputs == Inputs::bf16_gated) {
         for (int box = 0; box < kPieces; ++box) {
-          load_box_for_both(ring.b() + (2 * box + half) * 32 * kSwizzleBytes, b, k,
+          load_box_for_both(b_tile + (2 * box + half) * 32 * kSwizzleBytes, b, k,
                             (half * shape.n + corner.y) / 2 + 32 * box, ring.filled());
         }
       } else {
-        load_box_for_both(ring.b() + half * kTileBytesB / 2, b, k, corner.y + half * kTileCols / 2, ring.filled());
+        load_box_for_both(b_tile + half * kTileBytesB / 2, b, k, corner.y + half * kTileCols / 2, ring.filled());
       }
     }
   }
@@ -121,10 +109,10 @@ __device__ void feed(Ring ring, const CUtensorMap& a, const CUtensorMap& b, cons
 
 // The two 64-row products take alternate groups of eight rows, which leaves each warp with 32 rows in a run.
 template <Inputs kInputs>
-__device__ void multiply_stage(float (&sums)[2][96], const Ring& ring) {
+__device__ void multiply_stage(float (&sums)[2][96], const Stages& ring) {
   constexpr bool kByRow = kInputs == Inputs::bf16_by_row;
-  const uint64_t a = describe_tile(ring.a(), 2048);
-  const uint64_t b = describe_tile(ring.b(), 1024, kByRow ? 64 * kSwizzleBytes : 16);
+  const uint64_t a = describe_tile(ring.slot(), 2048);
+  const uint64_t b = describe_tile(ring.slot() + kTileBytesA, 1024, kByRow ? 64 * kSwizzleBytes : 16);
   begin_products();
 #pragma unroll
   for (int step = 0; step < 4; ++step) {  // descriptors count 16 bytes
@@ -157,25 +145,26 @@ __device__ void finish_tile(const float (&sums)[2][96], Epilogue& epilogue, cons
 }
 
 template <Inputs kInputs, class Epilogue>
-__device__ void compute(Ring ring, int warp, const GemmShape& shape, const typename Epilogue::Arguments& arguments) {
+__device__ void compute(Stages ring, int warp, const GemmShape& shape, const typename Epilogue::Arguments& arguments) {
   const int team = warp / 4;
   const int pairs = static_cast<int>(gridDim.x / 2);
   const int stages = (shape.k + stage_depth(kInputs) - 1) / stage_depth(kInputs);
   const auto release_previous = [&] {
-    if (lane() < 2) Ring{ring.start, ring.count - 1}.emptied().arrive_in(lane());
+    if (lane() < 2) (ring - 1).emptied().arrive_in(lane());
   };
   ring.count = team * stages;
   for (int job = static_cast<int>(blockIdx.x / 2) + team * pairs; job < shape.jobs(); job += 2 * pairs) {
     const int2 corner = shape.corner(job);
-    const WarpPlace place{shape, corner.x + warp % 4 * kPieceRows, corner.y, ring.room(warp)};
+    const WarpPlace place{shape, corner.x + warp % 4 * kPieceRows, corner.y,
+                          ring.slots + Stages::kBytes + warp * kRoomBytes};
     Epilogue epilogue(arguments, place);
     float sums[2][96] = {};
     pin(sums[0]);
     pin(sums[1]);
     if (job >= pairs) await_turn(1 + team);
 #pragma unroll 1
-    for (int stage = 0; stage < stages; ++stage, ++ring.count) {
-      ring.filled().wait(ring.parity());
+    for (int stage = 0; stage < stages; ++stage, ++ring) {
+      ring.await_filled();
       multiply_stage<kInputs>(sums, ring);
       await_products<1>();
       if (stage > 0) release_previous();
@@ -194,12 +183,8 @@ template <Inputs kInputs, class Epilogue>
 __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(3 * kWarpgroup, 1)
     gemm_kernel(const __grid_constant__ CUtensorMap a, const __grid_constant__ CUtensorMap b, const GemmShape shape,
                 const __grid_constant__ typename Epilogue::Arguments arguments) {
-  const Ring ring{shared_start(), 0};
-  if (threadIdx.x < kStages) {
-    Ring{ring.start, threadIdx.x}.filled().init(1);
-    Ring{ring.start, threadIdx.x}.emptied().init(8);  // a team's warps, in both blocks
-    publish_barriers();
-  }
+  const Stages ring{shared_start(), shared_start() + Stages::kBytes + 8 * kRoomBytes};
+  if (threadIdx.x == 0) ring.init(1, 2 * kWarpsAGroup);  // a team's warps, in both blocks
   sync_cluster();
   if (const int warp = uniform_warp(); warp < 4) {
     give_up_registers<24>();

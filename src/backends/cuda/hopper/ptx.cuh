@@ -8,6 +8,7 @@
 namespace lmsmith::cuda::hopper {
 
 constexpr int kWarpgroup = 128;
+constexpr int kWarpsAGroup = kWarpgroup / kWarp;
 constexpr int kSwizzleBytes = 128;  // a row of every tile in shared memory
 
 // Shared memory is named by 32-bit addresses throughout. Swizzled tiles must start on 1024 bytes.
@@ -17,7 +18,8 @@ __device__ inline uint32_t shared_start() {
 }
 
 // The compiler then knows that all lanes agree, and keeps what follows from it in uniform registers.
-__device__ inline int uniform_warp() { return __shfl_sync(kAllLanes, warp(), 0); }
+__device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+__device__ inline int uniform_warp() { return uniform(warp()); }
 
 // True in one lane of a whole warp. Unlike a test of the lane's number, it lets the copy engine be driven in line.
 __device__ inline bool elected() {
@@ -58,6 +60,11 @@ struct Barrier {
 __device__ inline void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 __device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
+// Lets the tensor cores and the copy engine see what this thread has stored in shared memory.
+__device__ inline void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+__device__ inline void sync_warpgroup() { asm volatile("bar.sync %0, 128;" ::"r"(1 + warp() / 4) : "memory"); }
+
 // Named barriers between two warpgroups.
 __device__ inline void await_turn(int id) { asm volatile("bar.sync %0, 256;" ::"r"(id) : "memory"); }
 __device__ inline void give_turn(int id) { asm volatile("bar.arrive %0, 256;" ::"r"(id) : "memory"); }
@@ -97,14 +104,42 @@ __device__ inline void load_bytes(uint32_t to, const void* from, int bytes, Barr
                : "memory");
 }
 
+__device__ inline void store_bytes(void* to, uint32_t from, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from), "r"(bytes)
+               : "memory");
+}
+__device__ inline void add_floats(float* to, uint32_t from, int bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to), "r"(from),
+               "r"(bytes)
+               : "memory");
+}
+// Until what this thread began with those two has landed.
+__device__ inline void await_stores() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;" ::: "memory");
+}
+
+// A count in global memory, which orders the copy engine's work for one block before its work for another.
+__device__ inline void publish_count(int* count, int value) {
+  asm volatile("fence.proxy.async.global; st.release.gpu.global.b32 [%0], %1;" ::"l"(count), "r"(value) : "memory");
+}
+__device__ inline void await_count(const int* count, int value) {
+  for (int seen = -1; seen != value;)
+    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(count) : "memory");
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
+// 128 bytes that nobody will read again, so that the cache need not write them to memory.
+__device__ inline void discard_line(void* line) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory"); }
+
 // One thread's 16 bytes, or zeros, without passing through registers.
 __device__ inline void copy_async(uint32_t to, const void* from, bool present) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0) : "memory");
 }
 __device__ inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-__device__ inline Pack<Bf16> load_shared(uint32_t from) {
-  Pack<Bf16> pack;
+template <class SixteenBytes = Pack<Bf16>>
+__device__ SixteenBytes load_shared(uint32_t from) {
+  SixteenBytes pack;
   auto& words = reinterpret_cast<uint4&>(pack);
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
                : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
@@ -113,16 +148,11 @@ __device__ inline Pack<Bf16> load_shared(uint32_t from) {
   return pack;
 }
 
-__device__ inline void store_shared(uint32_t to, const Pack<Bf16>& pack) {
+template <class SixteenBytes>
+__device__ void store_shared(uint32_t to, const SixteenBytes& pack) {
   const auto& words = reinterpret_cast<const uint4&>(pack);
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(words.x), "r"(words.y), "r"(words.z),
                "r"(words.w));
-}
-
-__device__ inline float2 load_shared_pair(uint32_t from) {
-  float2 pair;
-  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "r"(from) : "memory");
-  return pair;
 }
 
 // Four 8 x 8 matrices as the tensor cores hold them. Lane l names where row l % 8 of matrix l / 8 goes.

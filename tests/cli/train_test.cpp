@@ -188,7 +188,7 @@ TEST_F(Commands, OnePassOfOverTwoBillionLogitsMatchesFourOnCuda) {
 }
 
 // Many blocks add to each query's gradient here, and every one of them takes many jobs.
-TEST_F(Commands, LongAttentionIsRightAndRepeatsBitForBitOnCuda) {
+TEST_F(Commands, LongAttentionFollowsTf32AndRepeatsBitForBitOnCuda) {
   if (!has_gpu()) GTEST_SKIP() << "there is no GPU";
   folder_.write("long.txt", made_up_text(60000));
   const std::string flags =
@@ -199,8 +199,8 @@ TEST_F(Commands, LongAttentionIsRightAndRepeatsBitForBitOnCuda) {
   train("second", flags + "bf16");
   expect_same_bits("second", "first", 3);
   expect_close("first", "wanted", 5e-3);
-  EXPECT_THAT(metric("first", "grad_norm"),
-              testing::Pointwise(testing::DoubleNear(0.02), metric("wanted", "grad_norm")));
+  const std::vector<double> norms = metric("wanted", "grad_norm");
+  EXPECT_THAT(metric("first", "grad_norm"), testing::Pointwise(testing::DoubleNear(0.01 * norms.at(0)), norms));
 }
 
 TEST_F(Commands, OneWindowOfDataRepeatsAndIsNeverPadded) {

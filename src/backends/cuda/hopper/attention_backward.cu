@@ -364,7 +364,7 @@ __global__ void __launch_bounds__((kTeams + 2) * kWarpgroup, 1)
 // A head's jobs are drawn a group apart, and so each runs some turns behind the one that it waits for. Too few, and it
 // stalls; too many, and the partial sums have left the cache.
 int heads_a_group(const AttentionShape& shape, int blocks) {
-  const double turns_behind = 3 + shape.tiles() / 40.0;  // long jobs drift further
+  const double turns_behind = 3 + shape.tiles() / 24.0;  // long jobs drift further
   const int turns_a_job = (shape.tile_pairs() + 1) * shape.sharing();
   return std::max(1, static_cast<int>(std::lround(turns_behind * blocks / turns_a_job)));
 }

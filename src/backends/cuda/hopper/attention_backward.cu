@@ -57,7 +57,7 @@ __global__ void notes_kernel(const __grid_constant__ Arguments args, const Bf16*
   expected = warp_reduce(expected, kSharers);
   for (int tile = lane() % kSharers; tile < min(args.notes_per_tile, position / kTile + 1); tile += kSharers) {
     QueryNotes& notes = args.notes[int64_t{query / kTile} * args.notes_per_tile + tile];
-    const int place = position % kTile / 16 * 16 + position % 8 / 2 * 4 + position / 8 % 2 * 2 + position % 2;
+    const uint32_t place = position % kTile / 16 * 16 + position % 8 / 2 * 4 + position / 8 % 2 * 2 + position % 2;
     notes.shift[place] = (chosen >> tile & 1) != 0 ? shift : INFINITY;
     notes.expected[place] = expected;
   }

@@ -122,9 +122,13 @@ __device__ inline void await_stores() {
 __device__ inline void publish_count(int* count, int value) {
   asm volatile("fence.proxy.async.global; st.release.gpu.global.b32 [%0], %1;" ::"l"(count), "r"(value) : "memory");
 }
+__device__ inline int acquire_count(const int* count) {
+  int seen = 0;
+  asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(count) : "memory");
+  return seen;
+}
 __device__ inline void await_count(const int* count, int value) {
-  for (int seen = -1; seen != value;)
-    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(count) : "memory");
+  while (acquire_count(count) != value) continue;
   asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 

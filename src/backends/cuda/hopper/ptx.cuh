@@ -122,13 +122,9 @@ __device__ inline void await_stores() {
 __device__ inline void publish_count(int* count, int value) {
   asm volatile("fence.proxy.async.global; st.release.gpu.global.b32 [%0], %1;" ::"l"(count), "r"(value) : "memory");
 }
-__device__ inline int acquire_count(const int* count) {
-  int seen = 0;
-  asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(count) : "memory");
-  return seen;
-}
 __device__ inline void await_count(const int* count, int value) {
-  while (acquire_count(count) != value) continue;
+  for (int seen = -1; seen != value;)  // NOLINT(bugprone-infinite-loop): it cannot read PTX
+    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(count) : "memory");
   asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 

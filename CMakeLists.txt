@@ -13,14 +13,13 @@ include(Rooms)
 include(Cuda)
 
 # In order of dependency: a room may use only those before it.
-set(rooms core ops models optim hub tokenizer data formats backends dist engine api)
+set(rooms core platform io ir ops passes runtime models optim hub tokenizer data formats dist backends infer train compat
+          api)
 if(PROJECT_IS_TOP_LEVEL) # a project that fetches this one wants only the library
   list(APPEND rooms report cli)
 endif()
 foreach(room ${rooms})
-  if(EXISTS ${PROJECT_SOURCE_DIR}/src/${room}/CMakeLists.txt)
-    add_subdirectory(src/${room})
-  endif()
+  add_subdirectory(src/${room})
 endforeach()
 
 if(LMSMITH_TESTS)

@@ -3,7 +3,7 @@ include(GoogleTest)
 
 add_library(lmsmith_test_support INTERFACE)
 target_include_directories(lmsmith_test_support INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(lmsmith_test_support INTERFACE lmsmith_core GTest::gmock_main)
+target_link_libraries(lmsmith_test_support INTERFACE lmsmith_io GTest::gmock_main)
 
 # lmsmith_tests(<name> USES <room>...): one program, build/tests/<name>_tests, from the folder's *.cpp.
 function(lmsmith_tests name)

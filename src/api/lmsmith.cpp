@@ -1,6 +1,6 @@
 #include "lmsmith/lmsmith.h"
 
-#include "core/log.h"
+#include "io/log.h"
 
 namespace lmsmith {
 

@@ -5,9 +5,9 @@
 
 #include "core/fail.h"
 #include "data/corpus.h"
-#include "engine/generator.h"
-#include "engine/inference.h"
 #include "formats/model_file.h"
+#include "infer/generator.h"
+#include "infer/inference.h"
 
 namespace lmsmith {
 

@@ -6,7 +6,7 @@
 #include <sstream>
 
 #include "core/error.h"
-#include "core/os.h"
+#include "platform/os.h"
 
 namespace lmsmith {
 namespace {

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "core/os_probe.h"
+#include "platform/probe.h"
 
 namespace lmsmith {
 

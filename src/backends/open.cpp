@@ -6,9 +6,9 @@
 #include "backends/diagnosis.h"
 #include "backends/reference/reference.h"
 #include "core/fail.h"
-#include "core/log.h"
-#include "core/os.h"
-#include "ops/backend_module.h"
+#include "io/log.h"
+#include "platform/os.h"
+#include "runtime/backend_module.h"
 
 namespace lmsmith {
 namespace {

@@ -4,7 +4,7 @@
 #include <memory>
 #include <string>
 
-#include "ops/backend.h"
+#include "runtime/backend.h"
 
 namespace lmsmith {
 

@@ -5,13 +5,13 @@
 #include "cli/shared_flags.h"
 #include "cli/train_flags.h"
 #include "core/fail.h"
-#include "core/log.h"
-#include "core/os.h"
 #include "core/stopwatch.h"
 #include "core/units.h"
-#include "engine/benchmark.h"
-#include "engine/job.h"
-#include "engine/step_cost.h"
+#include "io/log.h"
+#include "platform/os.h"
+#include "train/bench/benchmark.h"
+#include "train/loop/ranks.h"
+#include "train/plan/step_cost.h"
 
 namespace lmsmith {
 namespace {

@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "cli/flags.h"
-#include "core/json.h"
+#include "io/json.h"
 
 namespace lmsmith {
 

@@ -9,8 +9,8 @@
 #include "cli/command.h"
 #include "cli/shared_flags.h"
 #include "core/fail.h"
-#include "core/log.h"
 #include "core/units.h"
+#include "io/log.h"
 
 namespace lmsmith {
 namespace {

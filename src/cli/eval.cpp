@@ -5,10 +5,10 @@
 #include "cli/command.h"
 #include "cli/shared_flags.h"
 #include "core/fail.h"
-#include "core/log.h"
 #include "core/portable.h"
-#include "engine/inference.h"
 #include "formats/model_file.h"
+#include "infer/inference.h"
+#include "io/log.h"
 
 namespace lmsmith {
 namespace {

@@ -5,8 +5,8 @@
 
 #include "cli/command.h"
 #include "cli/shared_flags.h"
-#include "core/log.h"
 #include "core/names.h"
+#include "io/log.h"
 
 namespace lmsmith {
 namespace {

@@ -6,12 +6,12 @@
 #include "cli/command.h"
 #include "cli/shared_flags.h"
 #include "core/fail.h"
-#include "core/log.h"
-#include "core/os.h"
 #include "core/stopwatch.h"
-#include "engine/generator.h"
-#include "engine/inference.h"
 #include "formats/model_file.h"
+#include "infer/generator.h"
+#include "infer/inference.h"
+#include "io/log.h"
+#include "platform/os.h"
 #include "tokenizer/utf8.h"
 
 namespace lmsmith {

@@ -4,8 +4,8 @@
 #include <variant>
 
 #include "cli/command.h"
+#include "compat/llmc/run.h"
 #include "core/fail.h"
-#include "engine/llmc/run.h"
 
 namespace lmsmith {
 namespace {

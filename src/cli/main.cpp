@@ -7,8 +7,8 @@
 
 #include "cli/command.h"
 #include "core/fail.h"
-#include "core/log.h"
-#include "core/os_run.h"
+#include "io/log.h"
+#include "platform/process.h"
 
 namespace lmsmith {
 namespace {

@@ -5,9 +5,9 @@
 
 #include "cli/command.h"
 #include "cli/shared_flags.h"
-#include "core/os_run.h"
 #include "core/stopwatch.h"
 #include "core/units.h"
+#include "platform/process.h"
 
 namespace lmsmith {
 namespace {

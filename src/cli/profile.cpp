@@ -5,7 +5,7 @@
 #include "cli/shared_flags.h"
 #include "cli/train_flags.h"
 #include "core/fail.h"
-#include "engine/profiler.h"
+#include "train/bench/profiler.h"
 
 namespace lmsmith {
 namespace {

@@ -1,9 +1,9 @@
 // Flags that several commands take.
 #pragma once
 
+#include "backends/device.h"
 #include "cli/flags.h"
 #include "data/corpus.h"
-#include "engine/device.h"
 
 namespace lmsmith {
 

@@ -4,11 +4,11 @@
 #include "cli/command.h"
 #include "cli/shared_flags.h"
 #include "cli/train_flags.h"
-#include "core/log.h"
 #include "core/units.h"
-#include "engine/job.h"
-#include "engine/launch.h"
+#include "io/log.h"
 #include "lmsmith/train.h"
+#include "train/loop/launch.h"
+#include "train/loop/ranks.h"
 
 namespace lmsmith {
 namespace {
@@ -37,7 +37,7 @@ void show_plan(const Launch& launch, bool json) {
   notice("{}", describe_launch(launch));
   const StepProgram& program = *launch.program;
   const StepLayout& layout = program.layout;
-  const int64_t peak = launch.budget.peak_of(program);
+  const int64_t peak = peak_bytes(program, launch.budget);
   print_json({{"parameters", layout.parameters.count()},
               {"ranks", layout.config.sharing.ranks},
               {"micro_batch", layout.strategy.micro_batch},

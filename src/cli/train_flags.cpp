@@ -1,6 +1,6 @@
 #include "cli/train_flags.h"
 
-#include "engine/settings.h"
+#include "train/config/settings.h"
 
 namespace lmsmith {
 

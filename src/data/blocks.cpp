@@ -9,10 +9,10 @@
 #include <utility>
 
 #include "core/fail.h"
-#include "core/log.h"
-#include "core/os.h"
 #include "core/units.h"
 #include "data/shard_format.h"
+#include "io/log.h"
+#include "platform/os.h"
 #include "tokenizer/encoder.h"
 #include "tokenizer/llmc_bin.h"
 #include "tokenizer/utf8.h"

@@ -5,12 +5,12 @@
 #include <chrono>
 #include <optional>
 
-#include "core/cache_folders.h"
 #include "core/fail.h"
-#include "core/log.h"
-#include "core/os.h"
-#include "core/random_access_file.h"
 #include "data/shard_format.h"
+#include "io/log.h"
+#include "platform/cache_folders.h"
+#include "platform/os.h"
+#include "platform/random_access_file.h"
 #include "tokenizer/hash.h"
 #include "tokenizer/state.h"
 

@@ -6,11 +6,11 @@
 #include <set>
 
 #include "core/fail.h"
-#include "core/log.h"
-#include "core/random_access_file.h"
 #include "core/text.h"
 #include "data/shard.h"
 #include "data/shard_format.h"
+#include "io/log.h"
+#include "platform/random_access_file.h"
 #include "tokenizer/llmc_bin.h"
 
 namespace lmsmith {

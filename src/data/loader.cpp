@@ -4,10 +4,10 @@
 #include <bit>
 
 #include "core/fail.h"
-#include "core/log.h"
 #include "core/random.h"
 #include "core/units.h"
 #include "data/dataset_state.h"
+#include "io/log.h"
 
 namespace lmsmith {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "core/file.h"
+#include "platform/file.h"
 #include "tokenizer/tokenizer.h"
 
 namespace lmsmith {

@@ -4,13 +4,13 @@
 #include <optional>
 
 #include "core/fail.h"
-#include "core/log.h"
-#include "core/random_access_file.h"
 #include "data/encode.h"
 #include "data/shard.h"
 #include "data/shard_format.h"
 #include "data/split.h"
 #include "data/stored_tokenizer.h"
+#include "io/log.h"
+#include "platform/random_access_file.h"
 #include "tokenizer/encoder.h"
 
 namespace lmsmith {

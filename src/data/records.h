@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "core/json.h"
 #include "data/blocks.h"
+#include "io/json.h"
 
 namespace lmsmith {
 

@@ -4,8 +4,8 @@
 #include <cstring>
 
 #include "core/fail.h"
-#include "core/random_access_file.h"
 #include "data/shard_format.h"
+#include "platform/random_access_file.h"
 #include "tokenizer/llmc_bin.h"
 
 namespace lmsmith {

@@ -5,7 +5,7 @@
 #include <memory>
 #include <span>
 
-#include "core/file.h"
+#include "platform/file.h"
 #include "tokenizer/tokenizer.h"
 
 namespace lmsmith {

@@ -1,8 +1,8 @@
 #include "data/stream.h"
 
 #include "core/fail.h"
-#include "core/random_access_file.h"
 #include "core/text.h"
+#include "platform/random_access_file.h"
 #include "tokenizer/utf8.h"
 
 namespace lmsmith {

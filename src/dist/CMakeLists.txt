@@ -1,4 +1,4 @@
-lmsmith_room(dist USES core ops)
+lmsmith_room(dist USES runtime)
 
 find_package(MPI QUIET COMPONENTS C)
 if(MPI_C_FOUND)

@@ -6,9 +6,9 @@
 #include <random>
 
 #include "core/fail.h"
-#include "core/os.h"
-#include "core/os_children.h"
-#include "core/os_socket.h"
+#include "platform/children.h"
+#include "platform/os.h"
+#include "platform/socket.h"
 
 namespace lmsmith::dist {
 namespace {

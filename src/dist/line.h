@@ -1,7 +1,7 @@
 // A connection that carries short messages, and never waits.
 #pragma once
 
-#include "core/os_socket.h"
+#include "platform/socket.h"
 
 namespace lmsmith::dist {
 

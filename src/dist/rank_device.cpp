@@ -1,8 +1,8 @@
 #include "dist/rank_device.h"
 
 #include "core/fail.h"
-#include "core/os.h"
 #include "core/units.h"
+#include "platform/os.h"
 
 namespace lmsmith::dist {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "dist/ranks.h"
-#include "ops/backend.h"
+#include "runtime/backend.h"
 
 namespace lmsmith::dist {
 

@@ -6,11 +6,11 @@
 #include <sstream>
 
 #include "core/fail.h"
-#include "core/log.h"
-#include "core/os.h"
 #include "dist/mpi_world.h"
 #include "dist/rendezvous.h"
 #include "dist/watchdog.h"
+#include "io/log.h"
+#include "platform/os.h"
 
 namespace lmsmith::dist {
 namespace {

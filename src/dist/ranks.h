@@ -5,10 +5,10 @@
 #include <memory>
 #include <vector>
 
-#include "core/file.h"
-#include "core/os_socket.h"
 #include "dist/launcher.h"
 #include "ops/collective.h"
+#include "platform/file.h"
+#include "platform/socket.h"
 
 namespace lmsmith::dist {
 

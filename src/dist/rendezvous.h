@@ -4,9 +4,9 @@
 #include <functional>
 #include <vector>
 
-#include "core/file.h"
 #include "dist/launcher.h"
 #include "dist/line.h"
+#include "platform/file.h"
 
 namespace lmsmith::dist {
 

@@ -5,8 +5,8 @@
 #include <cstdlib>
 #include <sstream>
 
-#include "core/log.h"
 #include "core/stopwatch.h"
+#include "io/log.h"
 
 namespace lmsmith::dist {
 namespace {

@@ -6,14 +6,14 @@
 #include <array>
 
 #include "core/fail.h"
-#include "core/log.h"
 #include "formats/floats.h"
 #include "formats/gguf.h"
 #include "formats/hf.h"
 #include "formats/identify.h"
 #include "formats/llmc_model.h"
 #include "formats/rwkv_file.h"
-#include "ops/ternary_weights.h"
+#include "io/log.h"
+#include "runtime/ternary_weights.h"
 
 namespace lmsmith {
 namespace {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/fail.h"
-#include "core/random_access_file.h"
+#include "platform/random_access_file.h"
 
 namespace lmsmith {
 namespace {

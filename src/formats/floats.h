@@ -4,8 +4,8 @@
 #include <cstdint>
 
 #include "core/dtype.h"
-#include "core/file.h"
-#include "ops/parameters.h"
+#include "ir/parameters.h"
+#include "platform/file.h"
 
 namespace lmsmith {
 

@@ -7,8 +7,8 @@
 #include <string_view>
 #include <vector>
 
-#include "core/file.h"
 #include "formats/safetensors.h"
+#include "platform/file.h"
 
 namespace lmsmith {
 

@@ -3,9 +3,9 @@
 #include <nlohmann/json.hpp>
 
 #include "core/fail.h"
-#include "core/log.h"
 #include "formats/hf.h"
 #include "formats/hf_families.h"
+#include "io/log.h"
 
 namespace lmsmith {
 namespace {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "formats/safetensors.h"
-#include "ops/parameters.h"
+#include "ir/parameters.h"
 
 namespace lmsmith {
 

@@ -2,10 +2,10 @@
 
 #include "core/fail.h"
 #include "core/portable.h"
-#include "core/random_access_file.h"
 #include "formats/floats.h"
 #include "formats/identify.h"
 #include "formats/native.h"
+#include "platform/random_access_file.h"
 
 namespace lmsmith {
 namespace {

@@ -6,9 +6,9 @@
 #include <optional>
 
 #include "core/fail.h"
-#include "core/random_access_file.h"
 #include "formats/floats.h"
 #include "formats/identify.h"
+#include "platform/random_access_file.h"
 
 namespace lmsmith {
 namespace {

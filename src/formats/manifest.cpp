@@ -5,10 +5,10 @@
 #include <nlohmann/json.hpp>
 
 #include "core/fail.h"
-#include "core/log.h"
 #include "core/portable.h"
-#include "core/random_access_file.h"
 #include "formats/fields.h"
+#include "io/log.h"
+#include "platform/random_access_file.h"
 #include "tokenizer/hash.h"
 
 namespace lmsmith {

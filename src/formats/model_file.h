@@ -4,9 +4,9 @@
 #include <string>
 #include <string_view>
 
-#include "core/file.h"
-#include "core/json.h"
+#include "io/json.h"
 #include "models/model.h"
+#include "platform/file.h"
 #include "tokenizer/tokenizer.h"
 
 namespace lmsmith {

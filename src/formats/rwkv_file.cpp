@@ -7,11 +7,11 @@
 #include <set>
 
 #include "core/fail.h"
-#include "core/log.h"
 #include "formats/floats.h"
 #include "formats/layout.h"
 #include "formats/native.h"
 #include "formats/torch_file.h"
+#include "io/log.h"
 #include "models/rwkv.h"
 #include "ops/sparse_attention.h"
 

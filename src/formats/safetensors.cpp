@@ -11,10 +11,10 @@
 
 #include "core/fail.h"
 #include "core/portable.h"
-#include "core/random_access_file.h"
 #include "formats/fields.h"
 #include "formats/floats.h"
 #include "formats/identify.h"
+#include "platform/random_access_file.h"
 
 namespace lmsmith {
 namespace {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "core/dtype.h"
-#include "core/file.h"
+#include "platform/file.h"
 
 namespace lmsmith {
 

@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "core/file.h"
+#include "platform/file.h"
 
 namespace lmsmith {
 

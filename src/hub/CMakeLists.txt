@@ -1,4 +1,4 @@
-lmsmith_room(hub USES core)
+lmsmith_room(hub USES io)
 
 # Only the header: the library is opened when a download needs it.
 find_path(LMSMITH_CURL_INCLUDE curl/curl.h)

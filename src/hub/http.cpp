@@ -10,8 +10,8 @@
 #include <exception>
 #include <memory>
 
-#include "core/os.h"
 #include "core/text.h"
+#include "platform/os.h"
 #endif
 
 namespace lmsmith::hub {

@@ -8,12 +8,12 @@
 #include <optional>
 
 #include "core/fail.h"
-#include "core/log.h"
-#include "core/os.h"
-#include "core/random_access_file.h"
 #include "core/text.h"
 #include "core/units.h"
 #include "hub/http.h"
+#include "io/log.h"
+#include "platform/os.h"
+#include "platform/random_access_file.h"
 
 namespace lmsmith::hub {
 namespace {

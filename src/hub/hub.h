@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/file.h"
+#include "platform/file.h"
 
 namespace lmsmith::hub {
 

@@ -6,8 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include "ir/recorder.h"
 #include "ops/loss.h"
-#include "ops/recorder.h"
 
 namespace lmsmith {
 

@@ -1,4 +1,3 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp passes/*.cpp)
-lmsmith_room(ops USES core SOURCES ${sources})
+lmsmith_room(ops USES ir)
 # A fused multiply-add would change the bytes that SR4 gives.
 set_property(SOURCE sr4.cpp PROPERTY COMPILE_OPTIONS -ffp-contract=off -fno-math-errno)

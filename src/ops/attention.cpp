@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "ops/passes/backward.h"
+#include "ops/tape.h"
 
 namespace lmsmith {
 

@@ -1,7 +1,7 @@
 // What else may be wanted of a matrix, and is cheapest to make while the kernel that computes it still holds it.
 #pragma once
 
-#include "ops/op.h"
+#include "ir/op.h"
 
 namespace lmsmith {
 

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "ops/op.h"
+#include "ir/op.h"
 
 namespace lmsmith {
 

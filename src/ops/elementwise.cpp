@@ -1,6 +1,6 @@
 #include "ops/elementwise.h"
 
-#include "ops/passes/backward.h"
+#include "ops/tape.h"
 
 namespace lmsmith {
 

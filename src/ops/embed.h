@@ -1,7 +1,7 @@
 // From token ids to vectors.
 #pragma once
 
-#include "ops/op.h"
+#include "ir/op.h"
 
 namespace lmsmith {
 

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "core/portable.h"
-#include "ops/op.h"
+#include "ir/op.h"
 
 namespace lmsmith {
 

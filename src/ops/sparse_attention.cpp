@@ -1,6 +1,6 @@
 #include "ops/sparse_attention.h"
 
-#include "ops/passes/backward.h"
+#include "ops/tape.h"
 
 namespace lmsmith {
 

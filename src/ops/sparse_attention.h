@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "core/portable.h"
-#include "ops/op.h"
+#include "ir/op.h"
 
 namespace lmsmith {
 namespace sparse {

@@ -7,7 +7,7 @@
 #include <cmath>
 
 #include "core/random.h"
-#include "ops/step_state.h"
+#include "ir/step_state.h"
 #include "ops/update.h"
 
 namespace lmsmith {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "ops/passes/backward.h"
+#include "ops/tape.h"
 
 namespace lmsmith {
 

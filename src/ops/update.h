@@ -1,7 +1,7 @@
 // The ops that follow the backward pass: measuring the gradient, and moving the weights.
 #pragma once
 
-#include "ops/op.h"
+#include "ir/op.h"
 
 namespace lmsmith {
 

@@ -1,1 +1,1 @@
-lmsmith_room(optim USES ops)
+lmsmith_room(optim USES runtime)

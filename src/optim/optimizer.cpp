@@ -5,9 +5,9 @@
 #include <cstddef>
 
 #include "core/names.h"
-#include "ops/ternary_weights.h"
 #include "optim/muon.h"
 #include "optim/sr4.h"
+#include "runtime/ternary_weights.h"
 
 namespace lmsmith {
 namespace {

@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "ops/recorder.h"
-#include "ops/step_state.h"
+#include "ir/recorder.h"
+#include "ir/step_state.h"
 
 namespace lmsmith {
 

@@ -3,8 +3,8 @@
 
 #include <set>
 
-#include "ops/passes/data_parallel.h"
 #include "optim/optimizer.h"
+#include "passes/data_parallel.h"
 
 namespace lmsmith {
 

@@ -5,7 +5,7 @@
 #include <charconv>
 #include <nlohmann/json.hpp>
 
-#include "core/json.h"
+#include "io/json.h"
 
 namespace lmsmith {
 namespace {

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/file.h"
+#include "platform/file.h"
 
 namespace lmsmith {
 

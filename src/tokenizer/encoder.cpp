@@ -5,8 +5,8 @@
 #include <cstring>
 
 #include "core/fail.h"
-#include "core/log.h"
 #include "core/units.h"
+#include "io/log.h"
 #include "tokenizer/state.h"
 
 namespace lmsmith {

@@ -4,8 +4,8 @@
 #include <nlohmann/json.hpp>
 
 #include "core/fail.h"
-#include "core/json.h"
 #include "core/text.h"
+#include "io/json.h"
 
 namespace lmsmith {
 namespace {

@@ -3,9 +3,9 @@
 #include <nlohmann/json.hpp>
 
 #include "core/fail.h"
-#include "core/json.h"
 #include "core/text.h"
 #include "hub/hub.h"
+#include "io/json.h"
 #include "tokenizer/chat.h"
 #include "tokenizer/hf_json.h"
 #include "tokenizer/llmc_bin.h"

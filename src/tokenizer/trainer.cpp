@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "core/fail.h"
-#include "core/log.h"
+#include "io/log.h"
 #include "tokenizer/hf_json.h"
 #include "tokenizer/state.h"
 #include "tokenizer/utf8.h"

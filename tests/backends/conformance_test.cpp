@@ -6,7 +6,7 @@
 #include "backends/open.h"
 #include "core/random.h"
 #include "ops/elementwise.h"
-#include "ops/host_backend.h"
+#include "runtime/host_backend.h"
 #include "support/testing.h"
 
 namespace lmsmith {

@@ -6,7 +6,7 @@
 #include "backends/conformance/trial.h"
 #include "backends/open.h"
 #include "ops/elementwise.h"
-#include "ops/executable.h"
+#include "runtime/executable.h"
 #include "support/testing.h"
 
 namespace lmsmith {

@@ -6,8 +6,8 @@
 #include <nlohmann/json.hpp>
 
 #include "backends/open.h"
-#include "core/json.h"
 #include "core/random.h"
+#include "io/json.h"
 #include "support/program.h"
 
 namespace lmsmith {

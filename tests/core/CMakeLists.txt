@@ -1,1 +1,1 @@
-lmsmith_tests(core USES core)
+lmsmith_tests(core USES io)

@@ -2,9 +2,9 @@
 #include <nlohmann/json.hpp>
 
 #include "core/dtype.h"
-#include "core/json.h"
 #include "core/random.h"
 #include "core/units.h"
+#include "io/json.h"
 #include "support/testing.h"
 
 namespace lmsmith {

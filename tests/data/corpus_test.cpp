@@ -2,10 +2,10 @@
 #include <csignal>
 #include <map>
 
-#include "core/os_run.h"
 #include "data/prepare.h"
 #include "data/train_tokenizer.h"
 #include "fixture.h"
+#include "platform/process.h"
 
 namespace lmsmith {
 namespace {

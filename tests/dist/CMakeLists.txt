@@ -1,2 +1,2 @@
-lmsmith_tests(dist USES engine)
+lmsmith_tests(dist USES train)
 add_dependencies(dist_tests lmsmith_cli)

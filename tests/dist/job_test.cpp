@@ -4,8 +4,8 @@
 #include <deque>
 
 #include "cli/commands.h"
-#include "core/os_socket.h"
 #include "core/stopwatch.h"
+#include "platform/socket.h"
 #include "tokenizer/llmc_bin.h"
 
 namespace lmsmith {

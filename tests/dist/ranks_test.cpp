@@ -6,11 +6,11 @@
 #include "core/random.h"
 #include "dist/rank_device.h"
 #include "dist/rendezvous.h"
-#include "engine/budget.h"
-#include "engine/train_step.h"
 #include "optim/shares.h"
 #include "support/environment.h"
 #include "support/testing.h"
+#include "train/loop/train_step.h"
+#include "train/plan/footprint.h"
 
 namespace lmsmith::dist {
 namespace {

@@ -2,7 +2,7 @@
 # them with libFuzzer; any other build makes each a test that tries its seeds and a fixed set of changes to them.
 if(NOT LMSMITH_FUZZ)
   add_library(lmsmith_fuzz_replay OBJECT replay/main.cpp)
-  target_link_libraries(lmsmith_fuzz_replay PUBLIC lmsmith_core)
+  target_link_libraries(lmsmith_fuzz_replay PUBLIC lmsmith_io)
 endif()
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)

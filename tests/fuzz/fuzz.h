@@ -9,9 +9,9 @@
 #include <string_view>
 
 #include "core/error.h"
-#include "core/file.h"
-#include "core/log.h"
-#include "core/os.h"
+#include "io/log.h"
+#include "platform/file.h"
+#include "platform/os.h"
 
 namespace lmsmith {
 

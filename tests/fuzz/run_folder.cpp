@@ -1,8 +1,8 @@
 // What `report` and a resumed run read: metrics.jsonl, samples.jsonl, config.toml and progress.json, with a form feed
 // between them.
-#include "engine/checkpoint.h"
 #include "fuzz.h"
 #include "report/page.h"
+#include "train/checkpoint/checkpoint.h"
 
 void lmsmith::fuzz(std::string_view input) {
   fs::path folder;

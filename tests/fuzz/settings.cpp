@@ -1,10 +1,10 @@
 // A configuration file, which must say the same once written back, and the values that have a syntax of their own.
-#include "engine/settings.h"
+#include "train/config/settings.h"
 
-#include "core/os_socket.h"
 #include "core/units.h"
 #include "data/split.h"
 #include "fuzz.h"
+#include "platform/socket.h"
 
 void lmsmith::fuzz(std::string_view input) {
   const TrainOptions options = read_config_file(as_file("config.toml", input));

@@ -1,4 +1,4 @@
 add_executable(interop_dump dump.cpp)
-target_link_libraries(interop_dump PRIVATE lmsmith_engine)
+target_link_libraries(interop_dump PRIVATE lmsmith_train)
 add_dependencies(interop_dump lmsmith_modules)
 set_target_properties(interop_dump PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)

@@ -7,12 +7,12 @@
 #include <iostream>
 #include <iterator>
 
+#include "backends/device.h"
 #include "core/fail.h"
-#include "engine/device.h"
-#include "engine/fit.h"
-#include "engine/train_step.h"
 #include "formats/export.h"
 #include "formats/safetensors.h"
+#include "train/loop/train_step.h"
+#include "train/plan/fit.h"
 
 namespace lmsmith {
 namespace {

@@ -2,12 +2,12 @@
 #include <set>
 
 #include "backends/cuda_target/target.h"
+#include "ir/step_state.h"
 #include "models/model.h"
-#include "ops/passes/fp8.h"
-#include "ops/passes/fuse.h"
-#include "ops/planner.h"
-#include "ops/step_state.h"
 #include "ops/ternary.h"
+#include "passes/fp8.h"
+#include "passes/fuse.h"
+#include "passes/planner.h"
 #include "support/testing.h"
 
 namespace lmsmith {

@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "backends/open.h"
-#include "ops/executable.h"
 #include "optim/schedule.h"
+#include "runtime/executable.h"
 #include "support/testing.h"
 
 namespace lmsmith {

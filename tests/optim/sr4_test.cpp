@@ -4,9 +4,9 @@
 #include <array>
 
 #include "backends/open.h"
-#include "ops/executable.h"
-#include "ops/ternary_weights.h"
 #include "optim/optimizer.h"
+#include "runtime/executable.h"
+#include "runtime/ternary_weights.h"
 #include "support/testing.h"
 
 namespace lmsmith {

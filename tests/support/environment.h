@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "core/os.h"
+#include "platform/os.h"
 
 namespace lmsmith {
 

@@ -8,7 +8,7 @@
 #include <string>
 
 #include "core/error.h"
-#include "core/file.h"
+#include "platform/file.h"
 
 namespace lmsmith {
 

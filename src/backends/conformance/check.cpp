@@ -6,7 +6,7 @@
 #include "backends/conformance.h"
 #include "backends/conformance/trial.h"
 #include "backends/reference/reference.h"
-#include "core/os.h"
+#include "platform/os.h"
 
 namespace lmsmith {
 namespace {

@@ -7,10 +7,10 @@
 #include "core/fail.h"
 #include "core/random.h"
 #include "ops/elementwise.h"
-#include "ops/executable.h"
-#include "ops/passes/backward.h"
-#include "ops/passes/fp8.h"
-#include "ops/passes/fuse.h"
+#include "ops/tape.h"
+#include "passes/fp8.h"
+#include "passes/fuse.h"
+#include "runtime/executable.h"
 
 namespace lmsmith {
 namespace {

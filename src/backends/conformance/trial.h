@@ -5,10 +5,10 @@
 #include <string>
 #include <vector>
 
-#include "ops/backend.h"
+#include "ir/recorder.h"
+#include "ir/step_state.h"
 #include "ops/loss.h"
-#include "ops/recorder.h"
-#include "ops/step_state.h"
+#include "runtime/backend.h"
 
 namespace lmsmith {
 

@@ -5,13 +5,13 @@ if(NOT LMSMITH_HIGHWAY_DIR)
   message(FATAL_ERROR "The CPU back end needs Highway's headers: install libhwy-dev")
 endif()
 
-lmsmith_module(cpu USES ops SOURCES open.cpp)
+lmsmith_module(cpu USES runtime SOURCES open.cpp)
 
 file(GLOB kernels CONFIGURE_DEPENDS *.cpp)
 list(FILTER kernels EXCLUDE REGEX "/open\\.cpp$")
 
 function(lmsmith_cpu_kernels isa)
-  lmsmith_module(cpu-${isa} USES ops SOURCES ${kernels})
+  lmsmith_module(cpu-${isa} USES runtime SOURCES ${kernels})
   set(target lmsmith_cpu-${isa}_module)
   add_dependencies(lmsmith_cpu_module ${target})
   target_include_directories(${target} SYSTEM PRIVATE ${LMSMITH_HIGHWAY_DIR})

@@ -1,11 +1,11 @@
 // The CPU back end, for the instruction set that this module is compiled for.
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/tile.h"
-#include "core/os.h"
-#include "core/os_hardware.h"
-#include "ops/host_backend.h"
 #include "ops/matmul.h"
 #include "ops/norm.h"
+#include "platform/hardware.h"
+#include "platform/os.h"
+#include "runtime/host_backend.h"
 
 namespace lmsmith::cpu {
 

@@ -2,7 +2,7 @@
 #include "backends/cpu/activation.h"
 #include "backends/cpu/kernels.h"
 #include "core/random.h"
-#include "ops/step_state.h"
+#include "ir/step_state.h"
 
 namespace lmsmith::cpu {
 namespace {

@@ -4,7 +4,7 @@
 #include "backends/cpu/pool.h"
 #include "backends/cpu/simd.h"
 #include "backends/cpu/units.h"
-#include "ops/kernel_table.h"
+#include "runtime/kernel_table.h"
 
 namespace lmsmith::cpu {
 

@@ -5,7 +5,7 @@
 
 #include "backends/cpu/functions.h"
 #include "backends/cpu/kernels.h"
-#include "ops/step_state.h"
+#include "ir/step_state.h"
 
 namespace lmsmith::cpu {
 namespace {

@@ -3,9 +3,9 @@
 
 #include "backends/cpu/units.h"
 #include "core/fail.h"
-#include "core/os.h"
-#include "core/os_hardware.h"
-#include "ops/backend_module.h"
+#include "platform/hardware.h"
+#include "platform/os.h"
+#include "runtime/backend_module.h"
 
 namespace lmsmith::cpu {
 namespace {

@@ -8,7 +8,7 @@
 #include <cstring>
 
 #include "core/portable.h"
-#include "ops/tensor.h"
+#include "ir/tensor.h"
 
 #define LMSMITH_INLINE __attribute__((always_inline))
 

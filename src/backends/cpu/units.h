@@ -1,7 +1,7 @@
 // What multiplies matrices, and the entry of each build of the kernels.
 #pragma once
 
-#include "ops/backend.h"
+#include "runtime/backend.h"
 
 namespace lmsmith::cpu {
 

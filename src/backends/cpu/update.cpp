@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "backends/cpu/kernels.h"
-#include "ops/step_state.h"
+#include "ir/step_state.h"
 
 namespace lmsmith::cpu {
 namespace {

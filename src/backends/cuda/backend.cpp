@@ -8,12 +8,12 @@
 #include "backends/cuda/handles.h"
 #include "backends/cuda/hopper/kernels.h"
 #include "backends/cuda/routine.h"
-#include "backends/cuda/rwkv.h"
+#include "backends/cuda/rwkv/rwkv.h"
 #include "core/fail.h"
-#include "core/log.h"
-#include "core/os.h"
 #include "core/portable.h"
-#include "ops/backend_module.h"
+#include "io/log.h"
+#include "platform/os.h"
+#include "runtime/backend_module.h"
 
 // From cuda_profiler_api.h, which not every toolkit package has.
 extern "C" cudaError_t cudaProfilerStart();

@@ -4,8 +4,8 @@
 
 #include "backends/cuda/handles.h"
 #include "core/fail.h"
-#include "core/log.h"
 #include "core/random.h"
+#include "io/log.h"
 
 namespace lmsmith::cuda {
 namespace {

@@ -6,8 +6,8 @@
 
 #include "backends/cuda/context.h"
 #include "core/fail.h"
-#include "core/os.h"
 #include "core/units.h"
+#include "platform/os.h"
 
 namespace lmsmith::cuda {
 namespace {

@@ -5,7 +5,7 @@
 
 #include <functional>
 
-#include "ops/backend.h"
+#include "runtime/backend.h"
 
 namespace lmsmith::cuda {
 

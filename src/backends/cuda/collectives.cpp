@@ -3,8 +3,8 @@
 #include <array>
 
 #include "core/fail.h"
-#include "core/os.h"
 #include "core/portable.h"
+#include "platform/os.h"
 
 namespace lmsmith::cuda {
 namespace {

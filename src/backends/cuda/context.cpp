@@ -4,7 +4,7 @@
 
 #include "core/fail.h"
 #include "core/portable.h"
-#include "ops/planner.h"
+#include "passes/planner.h"
 
 namespace lmsmith::cuda {
 namespace {

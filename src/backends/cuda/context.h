@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "backends/cuda_target/target.h"
-#include "ops/kernel_table.h"
+#include "runtime/kernel_table.h"
 
 namespace lmsmith::cuda {
 

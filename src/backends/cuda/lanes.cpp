@@ -1,7 +1,7 @@
 #include "backends/cuda/lanes.h"
 
-#include "ops/planner.h"
 #include "ops/ternary.h"
+#include "passes/planner.h"
 
 namespace lmsmith::cuda {
 

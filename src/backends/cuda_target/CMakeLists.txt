@@ -1,1 +1,1 @@
-lmsmith_room(cuda_target USES ops)
+lmsmith_room(cuda_target USES runtime)

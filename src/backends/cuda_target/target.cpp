@@ -6,8 +6,8 @@
 #include "ops/embed.h"
 #include "ops/logit_gradient.h"
 #include "ops/norm.h"
-#include "ops/planner.h"
 #include "ops/update.h"
+#include "passes/planner.h"
 
 namespace lmsmith::cuda {
 namespace {

@@ -6,9 +6,9 @@
 
 #include "core/portable.h"
 #include "ops/attention.h"
-#include "ops/backend.h"
 #include "ops/loss.h"
 #include "ops/matmul.h"
+#include "runtime/backend.h"
 
 namespace lmsmith::cuda {
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cctype>
 
-#include "core/cache_folders.h"
 #include "core/error.h"
-#include "core/log.h"
+#include "io/log.h"
+#include "platform/cache_folders.h"
 
 namespace lmsmith::cuda {
 namespace {

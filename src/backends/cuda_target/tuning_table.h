@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "core/file.h"
+#include "platform/file.h"
 
 namespace lmsmith::cuda {
 

@@ -6,7 +6,7 @@
 
 #include "backends/reference/kernels.h"
 #include "core/random.h"
-#include "ops/step_state.h"
+#include "ir/step_state.h"
 
 namespace lmsmith::reference {
 namespace {

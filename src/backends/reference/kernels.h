@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "ops/kernel_table.h"
+#include "runtime/kernel_table.h"
 
 namespace lmsmith::reference {
 

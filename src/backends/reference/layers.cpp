@@ -3,11 +3,11 @@
 #include <cmath>
 
 #include "backends/reference/kernels.h"
+#include "ir/step_state.h"
 #include "ops/embed.h"
 #include "ops/loss.h"
 #include "ops/matmul.h"
 #include "ops/norm.h"
-#include "ops/step_state.h"
 
 namespace lmsmith::reference {
 namespace {

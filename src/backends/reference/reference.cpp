@@ -1,7 +1,7 @@
 #include "backends/reference/reference.h"
 
 #include "backends/reference/kernels.h"
-#include "ops/host_backend.h"
+#include "runtime/host_backend.h"
 
 namespace lmsmith {
 namespace {

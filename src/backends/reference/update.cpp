@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "backends/reference/kernels.h"
-#include "ops/passes/fp8.h"
-#include "ops/step_state.h"
+#include "ir/step_state.h"
+#include "passes/fp8.h"
 
 namespace lmsmith::reference {
 namespace {

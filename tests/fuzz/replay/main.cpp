@@ -1,8 +1,8 @@
 // Stands in for libFuzzer: tries each file of a folder as it is, cut short, and with seeded changes to its bytes.
 #include <cstdio>
 
-#include "core/file.h"
 #include "core/random.h"
+#include "platform/file.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size);
 

@@ -5,8 +5,8 @@
 // not finite.
 #pragma once
 
-#include "backends/cuda/activation.cuh"
 #include "backends/cuda/hopper/gemm.cuh"
+#include "backends/cuda/kernels/activation.cuh"
 
 namespace lmsmith::cuda::hopper {
 

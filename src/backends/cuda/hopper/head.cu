@@ -5,7 +5,7 @@
 #include "backends/cuda/blas.h"
 #include "backends/cuda/hopper/exponentials.cuh"
 #include "backends/cuda/hopper/kernels.h"
-#include "ops/step_state.h"
+#include "ir/step_state.h"
 
 namespace lmsmith::cuda::hopper {
 namespace {

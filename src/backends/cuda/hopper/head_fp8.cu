@@ -4,7 +4,7 @@
 
 #include "backends/cuda/hopper/exponentials.cuh"
 #include "backends/cuda/hopper/kernels.h"
-#include "ops/step_state.h"
+#include "ir/step_state.h"
 
 namespace lmsmith::cuda::hopper {
 namespace {

@@ -1,8 +1,8 @@
 // A linear layer's products with all that follows them: bias, activation or its slope, bias gradient and FP8 copies.
 // Floor   65,536 x 768 x 3,072 at 700 TFLOP/s in bf16: 0.44 ms, under which the 0.9 GB that it moves can hide.
-#include "backends/cuda/activation.cuh"
 #include "backends/cuda/hopper/gemm.cuh"
 #include "backends/cuda/hopper/kernels.h"
+#include "backends/cuda/kernels/activation.cuh"
 
 namespace lmsmith::cuda::hopper {
 namespace {

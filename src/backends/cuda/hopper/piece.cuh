@@ -2,8 +2,8 @@
 // columns: its stores are then 16 bytes wide, and column sums and both FP8 layouts cost little more.
 #pragma once
 
-#include "backends/cuda/fp8.cuh"
 #include "backends/cuda/hopper/ptx.cuh"
+#include "backends/cuda/kernels/fp8.cuh"
 
 namespace lmsmith::cuda::hopper {
 

@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "backends/cuda/device.cuh"
+#include "backends/cuda/kernels/device.cuh"
 
 namespace lmsmith::cuda::hopper {
 

@@ -1,7 +1,7 @@
 // The products on either side of a SwiGLU, with the gating in their epilogues.
-#include "backends/cuda/activation.cuh"
 #include "backends/cuda/hopper/gemm.cuh"
 #include "backends/cuda/hopper/kernels.h"
+#include "backends/cuda/kernels/activation.cuh"
 
 namespace lmsmith::cuda::hopper {
 namespace {

@@ -1,0 +1,133 @@
+// Sums, copies, dropout and byproducts. All are bound by memory, and read each input once.
+#include "backends/cuda/kernels/strips.cuh"
+#include "core/random.h"
+#include "ir/step_state.h"
+#include "ops/elementwise.h"
+
+namespace lmsmith::cuda {
+namespace {
+
+// `b` may be null.
+template <class From, class To>
+__global__ void add_kernel(const From* a, const To* b, To* out, int64_t size) {
+  for_each_pack(size, [&](int64_t first, int count) {
+    const Pack<From> loaded = load(a + first, count);
+    const Floats other = load_optional(b, first, count, -0.0F);
+    Floats sum = widen(loaded);
+#pragma unroll
+    for (int j = 0; j < kPack; ++j) sum[j] += other[j];
+    store(out + first, cast<To>(sum), count);
+  });
+}
+
+void add_into(const Context& context, const Tensor& a, const Tensor& b, const Tensor& out) {
+  with_type(a.dtype, [&](auto from) {
+    with_type(out.dtype, [&](auto to) {
+      using From = decltype(from);
+      using To = decltype(to);
+      launch_over(context, add_kernel<From, To>, ceil_div(a.size(), kPack), a.data<From>(), b.data<To>(),
+                  out.data<To>(), a.size());
+    });
+  });
+}
+
+void add(const Add& op, Context& context) { add_into(context, op.a, op.b, op.out); }
+
+void convert(const Convert& op, Context& context) {
+  add_into(context, op.in, op.out.accumulate ? op.out.tensor : Tensor{}, op.out.tensor);
+}
+
+void zero(const Zero& op, Context& context) {
+  check(cudaMemsetAsync(op.out.data(), 0, op.out.bytes(), context.stream), "zeroing memory");
+}
+
+template <class T>
+__global__ void dropout_kernel(Dropout op, const T* in, T* out, const StepInput* step, int64_t sequences) {
+  const int64_t groups = ceil_div(op.sequence_size, 4);
+  for (int64_t i = thread_index(); i < sequences * groups; i += thread_count()) {
+    const int64_t sequence = i / groups;
+    const int64_t group = i % groups;
+    const int64_t first = sequence * op.sequence_size + 4 * group;
+    const int count = count_from<4>(4 * group, op.sequence_size);
+    const RandomBits bits = philox(op.seed, group, step->first_sequence + sequence, step->step, op.site);
+    Pack<float, 4> x = widen(load<4>(in + first, count));
+#pragma unroll
+    for (int j = 0; j < 4; ++j) x[j] = uniform(bits.word[j]) < op.rate ? 0 : x[j] / (1 - op.rate);
+    store(out + first, cast<T>(x), count);
+  }
+}
+
+void dropout(const Dropout& op, Context& context) {
+  with_type(op.in.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    launch_over(context, dropout_kernel<T>, ceil_div(op.in.size(), 4), op, op.in.data<T>(), op.out.data<T>(),
+                op.step.data<StepInput>(), op.in.size() / op.sequence_size);
+  });
+}
+
+template <class T>
+struct Unchanged {
+  static constexpr int kSums = 0;
+  const T* in;
+
+  __device__ void operator()(const Spot& spot, Floats (&result)[kStripRows], Floats* /*sums*/) const {
+    Pack<T> x[kStripRows];
+    spot.load_rows(x, in);
+#pragma unroll
+    for (int i = 0; i < kStripRows; ++i) result[i] = widen(x[i]);
+  }
+};
+
+void derive(const Derive& op, Context& context) {
+  with_type(op.in.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    Strips<T, Unchanged<T>>(context, op.in.discarded(), op.also).run({op.in.data<T>()});
+  });
+}
+
+struct Destinations {
+  float* sums[kMostColumnSums];
+  bool accumulate[kMostColumnSums];
+};
+
+// A block takes 32 columns of one total, and its warps share the rows.
+__global__ void sum_partials_kernel(const float* partials, int64_t rows, int64_t cols, Destinations to) {
+  __shared__ float of_warp[kWarp][kWarp];
+  float* sums = to.sums[blockIdx.y];
+  if (sums == nullptr) return;
+  const int64_t col = int64_t{blockIdx.x} * kWarp + lane();
+  float sum = 0;
+  if (col < cols) {
+#pragma unroll 8
+    for (int64_t row = warp(); row < rows; row += warps_per_block())
+      sum += partials[(blockIdx.y * rows + row) * cols + col];
+  }
+  of_warp[warp()][lane()] = sum;
+  __syncthreads();
+  if (warp() > 0 || col >= cols) return;
+  for (int w = 1; w < warps_per_block(); ++w) sum += of_warp[w][lane()];
+  sums[col] = to.accumulate[blockIdx.y] ? sums[col] + sum : sum;
+}
+
+}  // namespace
+
+void sum_partials(const Context& context, const float* partials, int64_t rows, int64_t cols, const Total* totals,
+                  int count) {
+  Destinations to{};
+  for (int i = 0; i < count; ++i) {
+    to.sums[i] = totals[i].tensor.data<float>();
+    to.accumulate[i] = totals[i].accumulate;
+  }
+  const Fit size = fit(context, sum_partials_kernel, kWarp * ceil_div(rows, 8));
+  launch(context, sum_partials_kernel, {dim3(ceil_div(cols, kWarp), count), size.threads}, partials, rows, cols, to);
+}
+
+void add_elementwise_kernels(Kernels& kernels) {
+  kernels.add(add);
+  kernels.add(convert);
+  kernels.add(zero);
+  kernels.add(dropout);
+  kernels.add(derive);
+}
+
+}  // namespace lmsmith::cuda

@@ -1,0 +1,230 @@
+// LayerNorm and RMSNorm.
+// Moves   forward: x in, y out. Backward: x, dy and the residual's gradient in, dx out, with the gradients of the gain,
+//         the bias and the bias of the layer before from the same pass.
+// Floor   65,536 x 768 in bf16 at 3 TB/s: 67 us forward and 134 us backward.
+// A row too wide for one block has its two sums made by a kernel of their own first.
+#include "backends/cuda/kernels/quantise.cuh"
+#include "backends/cuda/kernels/strips.cuh"
+#include "ops/norm.h"
+
+namespace lmsmith::cuda {
+namespace {
+
+template <class T>
+struct Forward {
+  static constexpr int kSums = 0;
+  const T* in;
+  const T* gain;
+  const T* bias;
+  float2* statistics;
+  bool centred;
+  float epsilon;
+  float share;    // of one column in a mean
+  bool measured;  // the statistics are already there
+
+  __device__ static float sum_of(const Floats& x) {
+    float sum = 0;
+#pragma unroll
+    for (const float value : x.at) sum += value;
+    return sum;
+  }
+
+  __device__ static float squares_of(const Floats& x, float mean, int count) {
+    float sum = 0;
+#pragma unroll
+    for (int j = 0; j < kPack; ++j) sum = j < count ? fmaf(x[j] - mean, x[j] - mean, sum) : sum;
+    return sum;
+  }
+
+  __device__ float inverse_root(float squares) const { return rsqrtf(squares * share + epsilon); }
+
+  __device__ static Floats normalised(Floats x, float2 row, const Floats& g, const Floats& b) {
+#pragma unroll
+    for (int j = 0; j < kPack; ++j) x[j] = fmaf((x[j] - row.x) * row.y, g[j], b[j]);
+    return x;
+  }
+
+  __device__ void operator()(const Spot& spot, Floats (&x)[kStripRows], Floats* /*sums*/) const {
+    Pack<T> loaded[kStripRows];
+    spot.load_rows(loaded, in);
+    const Floats g = spot.load_vector(gain, 1);
+    const Floats b = spot.load_vector(bias, 0);
+
+    float mean[kStripRows];
+    float scale[kStripRows];
+#pragma unroll
+    for (int i = 0; i < kStripRows; ++i) {
+      x[i] = widen(loaded[i]);
+      mean[i] = centred ? sum_of(x[i]) * share : 0;
+    }
+    if (centred && !measured) block_reduce(mean);
+#pragma unroll
+    for (int i = 0; i < kStripRows; ++i) scale[i] = squares_of(x[i], mean[i], spot.count(i));
+    if (!measured) block_reduce(scale);
+#pragma unroll
+    for (int i = 0; i < kStripRows; ++i) {
+      if (spot.count(i) == 0) continue;
+      const float2 row = measured ? statistics[spot.row + i] : float2{mean[i], inverse_root(scale[i])};
+      if (!measured && spot.col == 0) statistics[spot.row + i] = row;
+      x[i] = normalised(x[i], row, g, b);
+    }
+  }
+
+  // By one warp.
+  __device__ float2 measure(int64_t row, int64_t cols) const {
+    float mean = 0;
+    float squares = 0;
+    for (int64_t col = lane() * kPack; centred && col < cols; col += kWarp * kPack) {
+      mean += sum_of(widen(load(in + row * cols + col, count_from(col, cols))));
+    }
+    mean = warp_reduce(mean) * share;
+    for (int64_t col = lane() * kPack; col < cols; col += kWarp * kPack) {
+      squares += squares_of(widen(load(in + row * cols + col, count_from(col, cols))), mean, count_from(col, cols));
+    }
+    const float2 found{mean, inverse_root(warp_reduce(squares))};
+    if (lane() == 0) statistics[row] = found;
+    return found;
+  }
+};
+
+// Hides a pack's history from the compiler, which would otherwise keep its widened copy in twice the registers.
+template <class T>
+__device__ Pack<T> afresh(Pack<T> pack) {
+#pragma unroll
+  for (size_t i = 0; i < sizeof pack / 4; ++i) asm volatile("" : "+r"(reinterpret_cast<uint32_t*>(&pack)[i]));
+  return pack;
+}
+
+// With n the normalised input and u = dy * gain: dx = (u - mean(u) - n mean(u n)) / deviation.
+template <class T>
+struct Backward {
+  static constexpr int kSums = 2;
+  const T* in;
+  const T* gain;
+  const T* d_out;
+  const T* residual;
+  const float2* statistics;
+  bool centred;
+  float share;
+  float2* measured;  // each row's sums of u and u n; null if the block makes them
+
+  __device__ static void add_row_sums(const Floats& x, const Floats& dy, const Floats& g, float2 row, float* sums) {
+#pragma unroll
+    for (int j = 0; j < kPack; ++j) {
+      sums[0] += dy[j] * g[j];
+      sums[1] += dy[j] * g[j] * ((x[j] - row.x) * row.y);
+    }
+  }
+
+  __device__ void operator()(const Spot& spot, Floats (&dx)[kStripRows], Floats* sums) const {
+    Pack<T> x[kStripRows];
+    Pack<T> dy[kStripRows];
+    Pack<T> carried[kStripRows] = {};
+    float2 row[kStripRows];
+    spot.load_rows(x, in);
+    spot.load_rows(dy, d_out);
+    if (residual != nullptr) spot.load_rows(carried, residual);
+    const Floats g = spot.load_vector(gain, 1);
+    float along[2 * kStripRows] = {};
+#pragma unroll
+    for (int i = 0; i < kStripRows; ++i) row[i] = spot.count(i) > 0 ? statistics[spot.row + i] : float2{};
+#pragma unroll
+    for (int i = 0; i < kStripRows; ++i) add_row_sums(widen(x[i]), widen(dy[i]), g, row[i], along + 2 * i);
+    if (measured == nullptr) block_reduce(along);
+
+#pragma unroll
+    for (int i = 0; i < kStripRows; ++i) {
+      if (spot.count(i) == 0) continue;
+      const float2 totals = measured == nullptr ? float2{along[2 * i], along[2 * i + 1]} : measured[spot.row + i];
+      const float mean = centred ? totals.x * share : 0;
+      const Floats input = widen(afresh(x[i]));
+      const Floats gradient = widen(afresh(dy[i]));
+      dx[i] = widen(carried[i]);
+#pragma unroll
+      for (int j = 0; j < kPack; ++j) {
+        const float normal = (input[j] - row[i].x) * row[i].y;
+        dx[i][j] += (gradient[j] * g[j] - mean - normal * (totals.y * share)) * row[i].y;
+        sums[0][j] += gradient[j] * normal;
+        sums[1][j] += gradient[j];
+      }
+    }
+  }
+
+  __device__ void measure(int64_t row, int64_t cols) const {
+    float sums[2] = {};
+    for (int64_t col = lane() * kPack; col < cols; col += kWarp * kPack) {
+      const int count = count_from(col, cols);
+      add_row_sums(widen(load(in + row * cols + col, count)), widen(load(d_out + row * cols + col, count)),
+                   load_optional(gain, col, count, 1), statistics[row], sums);
+    }
+    const float2 totals{warp_reduce(sums[0]), warp_reduce(sums[1])};
+    if (lane() == 0) measured[row] = totals;
+  }
+};
+
+template <class Body>
+__global__ void measure_kernel(Body body, int64_t rows, int64_t cols) {
+  for (int64_t row = thread_index() / kWarp; row < rows; row += thread_count() / kWarp) body.measure(row, cols);
+}
+
+// For ternary layers. A warp takes a row, and all but its first reading comes from the cache.
+template <class T>
+__global__ void norm_and_quantise_kernel(Forward<T> norm, T* out, int64_t rows, int cols) {
+  const int64_t row = row_of_warp(rows);
+  if (row < 0) return;
+  const float2 statistics = norm.measure(row, cols);
+  quantise_row<2>(out + row * cols, cols, [&](int col) {
+    return cast<T>(norm.normalised(widen(read_pack(norm.in + row * cols + col)), statistics,
+                                   load_optional(norm.gain, col, kPack, 1), load_optional(norm.bias, col, kPack, 0)));
+  });
+}
+
+void forward(const Norm& op, Context& context) {
+  with_type(op.in.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    const Strips<T, Forward<T>> strips(context, op.out, op.also, true);
+    const Forward<T> body{op.in.data<T>(),
+                          op.gain.data<T>(),
+                          op.bias.data<T>(),
+                          op.statistics.data<float2>(),
+                          op.centred,
+                          op.epsilon,
+                          1 / static_cast<float>(op.in.cols),
+                          !strips.spans_rows()};
+    if (op.quantises) {
+      return launch_each(context, norm_and_quantise_kernel<T>, op.in.rows * kWarp, body, op.out.data<T>(), op.in.rows,
+                         static_cast<int>(op.in.cols));
+    }
+    if (body.measured)
+      launch_over(context, measure_kernel<Forward<T>>, op.in.rows * kWarp, body, op.in.rows, op.in.cols);
+    strips.run(body);
+  });
+}
+
+void backward(const NormBackward& op, Context& context) {
+  with_type(op.in.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    const Strips<T, Backward<T>> strips(context, op.d_in, op.also, true);
+    ScratchPieces scratch(context);
+    const Backward<T> body{op.in.data<T>(),
+                           op.gain.data<T>(),
+                           op.d_out.data<T>(),
+                           op.residual.data<T>(),
+                           op.statistics.data<float2>(),
+                           op.centred,
+                           1 / static_cast<float>(op.in.cols),
+                           strips.spans_rows() ? nullptr : scratch.take<float2>(op.in.rows)};
+    if (body.measured != nullptr)
+      launch_over(context, measure_kernel<Backward<T>>, op.in.rows * kWarp, body, op.in.rows, op.in.cols);
+    strips.run(body, scratch, {op.d_gain, op.d_bias});
+  });
+}
+
+}  // namespace
+
+void add_norm_kernels(Kernels& kernels) {
+  kernels.add(forward);
+  kernels.add(backward);
+}
+
+}  // namespace lmsmith::cuda

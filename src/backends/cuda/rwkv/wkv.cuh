@@ -1,0 +1,308 @@
+// WKV7 in chunks of 16 tokens, as matrix products: what its forward and backward kernels share.
+//
+// With L the log-decays summed from the chunk's start, and one token in each row,
+//   A = alpha exp(L - log_decay)    R = r exp(L)    B = beta exp(-L)    K = k exp(-L)    E = exp(L of the last token)
+//   M_ab = below(A B^T)    M_ak = below(A K^T)    M_rb = up_to(R B^T)    M_rk = up_to(R K^T)    T = (I - M_ab)^-1
+//   U = T (A S^T + M_ak V)    Y = R S^T + M_rb U + M_rk V    S <- (S + U^T B + V^T K) E
+// where below() keeps what lies under the diagonal, and up_to() the diagonal too.
+//
+// A block of four warps runs one head. For the gates a thread has eight channels of one token; for the products a warp
+// has 16 rows of the state, which never leave its registers. Where there are too few heads to fill the card, sequences
+// are cut into segments. The recurrence is linear, S_end = S_start P + Q, so a first launch finds every segment's P and
+// Q, and a second starts each segment from the state that those give.
+#pragma once
+
+#include "backends/cuda/kernels/fragment.cuh"
+#include "ops/wkv_token.h"
+
+namespace lmsmith::cuda::chunked {
+
+using namespace wkv;
+
+constexpr int kParts = kHead / kSide;  // fragments along a head, and warps
+constexpr int kThreads = kParts * kWarp;
+constexpr int kSharers = kHead / kPack;  // threads that share a token
+static_assert(kChunk == kSide && kThreads == kChunk * kSharers);
+
+template <class T>
+struct Math {
+  using Real = float;
+  static constexpr int kCount = kPack;
+  __device__ static float of(double x) { return static_cast<float>(x); }
+  __device__ static float sigmoid(float x) { return __fdividef(1, 1 + exp_for<T>(-x)); }
+  __device__ static float inverse_root(float x) { return rsqrtf(x); }
+  __device__ static float total(float x) { return warp_reduce(x, kSharers); }
+};
+template <class T>
+using Channels = Row<Math<T>>;
+
+template <class T, class From>
+__device__ Channels<T> channels_of(const Pack<From>& pack) {
+  const Floats wide = widen(pack);
+  return Channels<T>::from([&](int j) { return wide[j]; });
+}
+template <class To, class T>
+__device__ Pack<To> packed(const Channels<T>& row) {
+  Floats wide;
+#pragma unroll
+  for (int j = 0; j < kPack; ++j) wide[j] = row.at[j];
+  return cast<To>(wide);
+}
+template <class T>
+__device__ Channels<T> exp_of(const Channels<T>& x, float sign = 1) {
+  return Channels<T>::from([&](int j) { return exp_for<T>(sign * x.at[j]); });
+}
+
+__device__ inline int own_token() { return static_cast<int>(threadIdx.x) / kSharers; }
+__device__ inline int own_channel() { return static_cast<int>(threadIdx.x) % kSharers * kPack; }
+
+using State = Floats[kParts];  // this warp's rows
+using Square = float[kHead][kHead];
+
+template <class T>
+struct Problem {
+  using O = OperandOf<T>;
+  const T* in[kInputs];
+  const T* vectors[kVectors];
+  T* read_out;
+  O* states;
+  int length, heads, chunks, segments, segment_chunks;
+  Square* transitions;  // P of each segment
+  Square* sources;      // Q, or what takes its place on the way back
+
+  Problem(const Layer& layer, const Context& context, ScratchPieces& scratch)
+      : read_out(layer.read_out.data<T>()),
+        states(layer.states.data<O>()),
+        length(static_cast<int>(layer.length)),
+        heads(static_cast<int>(layer.heads())),
+        chunks(static_cast<int>(layer.chunks())),
+        segments(static_cast<int>(wkv_segments(context.abilities, layer))),
+        segment_chunks(static_cast<int>(ceil_div(chunks, segments))) {
+    for (int i = 0; i < kInputs; ++i) in[i] = layer.in[i].data<T>();
+    for (int i = 0; i < kVectors; ++i) vectors[i] = layer.vectors[i].data<T>();
+    const int64_t summaries = segments > 1 ? layer.sequences() * heads * segments : 0;
+    transitions = scratch.take<Square>(summaries);
+    sources = scratch.take<Square>(summaries);
+  }
+};
+
+// One segment of one head of one sequence.
+template <class T>
+struct Task {
+  __device__ Task(const Problem<T>& problem, unsigned number)
+      : p(problem),
+        index(number),
+        segment(static_cast<int>(number % p.segments)),
+        head_of_all(number / p.segments),
+        column(static_cast<int>(head_of_all % p.heads) * kHead),
+        first_chunk(segment * p.segment_chunks),
+        end_chunk(min(first_chunk + p.segment_chunks, p.chunks)) {}
+
+  // Of this thread's channels.
+  __device__ int64_t offset(int chunk) const {
+    const int64_t row = int64_t{head_of_all / p.heads} * p.length + (chunk * kChunk + own_token());
+    return row * (p.heads * kHead) + (column + own_channel());
+  }
+  __device__ bool has_token(int chunk) const { return chunk >= 0 && chunk * kChunk + own_token() < p.length; }
+
+  // Kept as the lanes hold it.
+  __device__ OperandOf<T>* kept_state(int chunk, int part) const {
+    return p.states + (((int64_t{head_of_all} * p.chunks + chunk) * kParts + part) * kThreads + threadIdx.x) * kPack;
+  }
+
+  const Problem<T>& p;
+  unsigned index;
+  int segment;
+  unsigned head_of_all;
+  int column, first_chunk, end_chunk;
+};
+
+__device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" : : "l"(address)); }
+
+// Four Strips whose products make four Triangles, the first two without their diagonals.
+enum StripName : uint8_t { kA, kR, kB, kK };
+enum TriangleName : uint8_t { kAB, kAK, kRB, kRK };
+template <class O>
+using Strip = Tile<O, kChunk, kHead>;
+template <class O>
+using Triangle = Tile<O, kChunk, kChunk>;
+
+template <class O>
+struct ChunkTiles {
+  Strip<O> keys[4];
+  Triangle<O> m[4];  // with T in the place of M_ab
+  Triangle<float> m_ab;
+  alignas(16) float vectors[kVectors][2][kSharers][kPack / 2];  // in halves, which a warp reads without conflicts
+  alignas(16) float warp_decay[kParts][kHead];
+  alignas(16) float e[kHead];
+};
+
+// A token past the sequence's end reads as zeros.
+template <class T>
+class Place {
+ public:
+  __device__ Place(const Task<T>& task, const ChunkTiles<OperandOf<T>>& tiles, int chunk, int next_chunk)
+      : offset(task.offset(chunk)),
+        present(task.has_token(chunk)),
+        tiles_(tiles),
+        blends_(task.p.in[kBlend] != nullptr) {
+#pragma unroll
+    for (int i = 0; i < kInputs; ++i) inputs_[i] = i < kBlend || blends_ ? read(task.p.in[i]) : Pack<T>{};
+#pragma unroll
+    for (int i = 0; i < kInputs; ++i) {
+      if (task.has_token(next_chunk) && (i < kBlend || blends_)) prefetch(task.p.in[i] + task.offset(next_chunk));
+    }
+  }
+
+  __device__ Pack<T> read(const T* matrix) const { return present ? read_pack(matrix + offset) : Pack<T>{}; }
+  __device__ void write(T* matrix, const Channels<T>& values) const {
+    if (present) write_pack(matrix + offset, packed<T>(values));
+  }
+
+  __device__ bool blends() const { return blends_; }
+  __device__ Channels<T> input(Input which) const { return channels_of<T>(inputs_[which]); }
+  __device__ Channels<T> vector(Vector which) const {
+    const float4 low = *reinterpret_cast<const float4*>(tiles_.vectors[which][0][threadIdx.x % kSharers]);
+    const float4 high = *reinterpret_cast<const float4*>(tiles_.vectors[which][1][threadIdx.x % kSharers]);
+    return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+  }
+
+  int64_t offset;
+  bool present;
+
+ private:
+  const ChunkTiles<OperandOf<T>>& tiles_;
+  bool blends_;
+  Pack<T> inputs_[kInputs];
+};
+
+template <class T>
+__device__ void stage_vectors(const Task<T>& task, ChunkTiles<OperandOf<T>>& tiles) {
+  const auto j = static_cast<int>(threadIdx.x);
+#pragma unroll
+  for (int i = 0; i < kVectors; ++i) {
+    if (j >= kHead || task.p.vectors[i] == nullptr) continue;
+    tiles.vectors[i][j / 4 % 2][j / kPack][j % 4] = static_cast<float>(task.p.vectors[i][task.column + j]);
+  }
+  __syncthreads();
+}
+
+template <class O, class T>
+__device__ void put(Strip<O>& strip, const Channels<T>& values) {
+  write_pack(&strip.at[own_token()][own_channel()], packed<O>(values));
+}
+template <class T, class O>
+__device__ Channels<T> get(const Strip<O>& strip) {
+  return channels_of<T>(read_pack(&strip.at[own_token()][own_channel()]));
+}
+
+// Writes A, R, B, K and E after a barrier, and returns L.
+template <class T>
+__device__ Channels<T> stage_keys(const Step<Math<T>>& step, bool present, ChunkTiles<OperandOf<T>>& tiles) {
+  const Channels<T> own = step.log_decay * (present ? 1.0F : 0.0F);
+  Channels<T> sum = own;
+#pragma unroll
+  for (int distance = kSharers; distance < kWarp; distance *= 2) {
+#pragma unroll
+    for (float& value : sum.at) {
+      const float earlier = __shfl_up_sync(kAllLanes, value, distance);
+      if (lane() >= distance) value += earlier;
+    }
+  }
+  if (lane() >= kWarp - kSharers) write_pack(&tiles.warp_decay[warp()][own_channel()], packed<float>(sum));
+  __syncthreads();
+#pragma unroll
+  for (int w = 0; w < kParts - 1; ++w) {
+    if (w < warp()) sum = sum + channels_of<T>(read_pack(&tiles.warp_decay[w][own_channel()]));
+  }
+  const Channels<T> shrunk = exp_of(sum);
+  const Channels<T> grown = exp_of(sum, -1);
+  put(tiles.keys[kA], step.alpha * exp_of(sum - own));
+  put(tiles.keys[kR], step.r * shrunk);
+  put(tiles.keys[kB], step.beta * grown);
+  put(tiles.keys[kK], step.k * grown);
+  if (own_token() == kChunk - 1) write_pack(&tiles.e[own_channel()], packed<float>(shrunk));
+  return sum;
+}
+
+// The masks select, so that nothing of a later token gets through, whatever its value.
+template <class O>
+__device__ Floats masked_product(const Strip<O>* strips, int which) {
+  Floats sums{};
+#pragma unroll
+  for (int part = 0; part < kParts; ++part)
+    add_product(sums, strips[which / 2].part(0, part), strips[2 + which % 2].part(0, part));
+#pragma unroll
+  for (int e = 0; e < kPack; ++e) sums[e] = fragment_col(e) < fragment_row(e) + which / 2 ? sums[e] : 0;
+  return sums;
+}
+
+// Each warp makes one, and they take turns at the slow one. T comes from forward substitution in fp32: the product
+// (I + M)(I + M^2)... is quicker, but loses every digit when keys repeat.
+template <class O>
+__device__ void stage_triangles(ChunkTiles<O>& tiles, int chunk) {
+  const int which = (warp() + chunk) % kParts;
+  const Floats m = masked_product(tiles.keys, which);
+  if (which != kAB) return tiles.m[which].set(0, 0, cast<O>(m));
+  tiles.m_ab.set(0, 0, m);
+  __syncwarp();
+  float column[kChunk];
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) {
+    column[i] = i == lane() ? 1 : 0;
+#pragma unroll
+    for (int k = 0; k < i; ++k) column[i] += tiles.m_ab.at[i][k] * column[k];
+    if (lane() < kChunk) tiles.m[kAB].at[i][lane()] = static_cast<O>(column[i]);
+  }
+}
+
+// This warp's rows of U^T.
+template <class O>
+__device__ Fragment<O> removed_values(const ChunkTiles<O>& tiles, const Fragment<O> (&state)[kParts],
+                                      const Fragment<O>& values) {
+  Floats w{};
+  add_product(w, values, tiles.m[kAK].part(0, 0));
+#pragma unroll
+  for (int part = 0; part < kParts; ++part) add_product(w, state[part], tiles.keys[kA].part(0, part));
+  Floats u{};
+  add_product(u, cast<O>(w), tiles.m[kAB].part(0, 0));
+  return cast<O>(u);
+}
+
+// Calls body(value, row, column) for this lane's elements.
+template <class Body>
+__device__ void for_each_element(State& state, Body body) {
+#pragma unroll
+  for (int part = 0; part < kParts; ++part) {
+#pragma unroll
+    for (int e = 0; e < kPack; ++e)
+      body(state[part][e], kSide * warp() + fragment_row(e), kSide * part + fragment_col(e));
+  }
+}
+
+// state <- state P + Q, or with P^T on the way back.
+template <class T>
+__device__ void cross_segment(State& state, const Problem<T>& p, unsigned index, bool back) {
+  using O = OperandOf<T>;
+  Fragment<O> before[kParts];
+#pragma unroll
+  for (int part = 0; part < kParts; ++part) before[part] = cast<O>(state[part]);
+  for_each_element(state, [&](float& value, int i, int j) { value = p.sources[index][i][j]; });
+  const float* transition = p.transitions[index][0];
+#pragma unroll
+  for (int part = 0; part < kParts * kParts; ++part) {
+    Floats factor;
+#pragma unroll
+    for (int e = 0; e < kPack; ++e) {
+      const int to = part / kParts * kSide + fragment_row(e);
+      const int from = part % kParts * kSide + fragment_col(e);
+      factor[e] = transition[back ? to * kHead + from : from * kHead + to];
+    }
+    add_product(state[part / kParts], before[part % kParts], cast<O>(factor));
+  }
+}
+
+// Launches what writes `transitions`.
+void find_transitions(const Layer& layer, const Context& context);
+
+}  // namespace lmsmith::cuda::chunked

@@ -1,0 +1,236 @@
+// WKV7 backward, from the last chunk to the first: see wkv.cuh. With G the gradient of the state after a chunk,
+//   Z = G E    X = T^T (M_rb^T dY + B Z^T)    dV = M_rk^T dY + M_ak^T X + K Z^T    G <- Z + dY^T R + X^T A
+//   D_ab = below(X U^T)    D_ak = below(X V^T)    D_rb = up_to(dY U^T)    D_rk = up_to(dY V^T)
+//   dA = X S + D_ab B + D_ak K    dR = dY S + D_rb B + D_rk K    dB = U Z + D_ab^T A + D_rb^T R    dK likewise with V
+// Moves   eight projections, y, the states and the result's gradient in, and eight gradients out.
+// Floor   65,536 x 512 in bf16 at 3 TB/s: 0.49 ms.
+#include "backends/cuda/rwkv/wkv.cuh"
+
+namespace lmsmith::cuda {
+namespace chunked {
+namespace {
+
+// Each stands to the values as the strip of the same number does to the keys.
+enum ValueStripName : uint8_t { kX, kDY, kU, kV };
+
+// The gradients of A, R, B and K take the places of those.
+template <class O>
+struct BackwardTiles : ChunkTiles<O> {
+  Strip<O> values[4];
+  Strip<O> d_v, d_log_decay;
+  Tile<O, kHead, kHead> s, z;
+  Triangle<O> d[4];
+};
+
+template <class T>
+struct Gradients {
+  const T* d_out;
+  T* d_in[kInputs];
+  float* partials;  // [kVectors, sequences * segments, width]; null when only `sources` are wanted
+};
+
+template <class T>
+struct GradientPlace : Place<T> {
+  const Gradients<T>& gradients;
+  Channels<T> (&sums)[kVectors];
+
+  __device__ void set_gradient(Input which, const Channels<T>& values) const {
+    this->write(gradients.d_in[which], values);
+  }
+  __device__ void add_to_gradient(Vector which, const Channels<T>& values) const { sums[which] = sums[which] + values; }
+};
+
+// A warp has 16 channels of the values: X, U, dV, and G from Z.
+template <class O>
+__device__ void along_values(BackwardTiles<O>& tiles, State& g) {
+  Fragment<O> s[kParts];
+#pragma unroll
+  for (int part = 0; part < kParts; ++part) s[part] = tiles.s.part(warp(), part);
+  tiles.values[kU].set_transposed(0, warp(), removed_values(tiles, s, tiles.values[kV].transposed(0, warp())));
+
+  const Fragment<O> d_y = tiles.values[kDY].transposed(0, warp());
+  Floats d_u{};
+  Floats d_v{};
+  add_product(d_u, d_y, tiles.m[kRB].transposed(0, 0));
+  add_product(d_v, tiles.m[kRK].transposed(0, 0), d_y);
+#pragma unroll
+  for (int part = 0; part < kParts; ++part) {
+    const Fragment<O> z = cast<O>(g[part]);
+    add_product(d_u, z, tiles.keys[kB].part(0, part));
+    add_product(d_v, tiles.keys[kK].part(0, part), z);
+  }
+  Floats solved{};
+  add_product(solved, cast<O>(d_u), tiles.m[kAB].transposed(0, 0));
+  const Fragment<O> x = cast<O>(solved);
+  tiles.values[kX].set_transposed(0, warp(), x);
+  add_product(d_v, tiles.m[kAK].transposed(0, 0), x);
+  tiles.d_v.set(0, warp(), cast<O>(d_v));
+#pragma unroll
+  for (int part = 0; part < kParts; ++part) {
+    add_product(g[part], d_y, tiles.keys[kR].transposed(0, part));
+    add_product(g[part], x, tiles.keys[kA].transposed(0, part));
+  }
+}
+
+// In each column: the sum of `later` over a row and those below it, and of `all` over every row.
+__device__ Floats sums_from_below(Floats later, const Floats& all) {
+#pragma unroll
+  for (int distance = 4; distance < kWarp; distance *= 2) {
+#pragma unroll
+    for (float& value : later.at) {
+      const float below = __shfl_down_sync(kAllLanes, value, distance);
+      if (lane() + distance < kWarp) value += below;
+    }
+  }
+#pragma unroll
+  for (int column = 0; column < 4; ++column) {
+    const int e = column % 2 + column / 2 * 4;
+    const float total = warp_reduce(all[e] + all[e + 2], kWarp, 4);
+    later[e] += total + __shfl_sync(kAllLanes, later[e + 2], lane() % 4);
+    later[e + 2] += total;
+  }
+  return later;
+}
+
+// A warp has 16 channels of the keys. A token's log-decay is in E, in R, B and K from that token on, and in A after it.
+template <class O>
+__device__ void along_keys(BackwardTiles<O>& tiles) {
+  Floats d[4] = {};
+  Floats through_e{};
+#pragma unroll
+  for (int part = 0; part < kParts; ++part) {
+    const Fragment<O> s = tiles.s.transposed(part, warp());
+    const Fragment<O> z = tiles.z.transposed(part, warp());
+    add_product(through_e, z, s);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) add_product(d[i], tiles.values[i].part(0, part), i < kB ? s : z);
+  }
+  Floats own[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) own[i] = widen(tiles.keys[i].part(0, warp()));
+#pragma unroll
+  for (int e = 0; e < kPack; ++e) {
+    through_e[e] =
+        (fragment_row(e) == fragment_col(e) ? through_e[e] : 0) + own[kB][e] * d[kB][e] + own[kK][e] * d[kK][e];
+  }
+#pragma unroll
+  for (int which = 0; which < 4; ++which) {
+    const int left = which / 2;
+    const int right = 2 + which % 2;
+    add_product(d[left], tiles.d[which].part(0, 0), tiles.keys[right].transposed(0, warp()));
+    add_product(d[right], tiles.d[which].transposed(0, 0), tiles.keys[left].transposed(0, warp()));
+  }
+  Floats through_l;
+#pragma unroll
+  for (int e = 0; e < kPack; ++e) {
+    through_l[e] = own[kA][e] * d[kA][e] + own[kR][e] * d[kR][e] - own[kB][e] * d[kB][e] - own[kK][e] * d[kK][e];
+  }
+  Floats d_log_decay = sums_from_below(through_l, through_e);
+#pragma unroll
+  for (int e = 0; e < kPack; ++e) d_log_decay[e] -= own[kA][e] * d[kA][e];
+  tiles.d_log_decay.set(0, warp(), cast<O>(d_log_decay));
+  __syncwarp();
+#pragma unroll
+  for (int i = 0; i < 4; ++i) tiles.keys[i].set(0, warp(), cast<O>(d[i]));
+}
+
+template <class T>
+__device__ void run_chunk_back(const Task<T>& task, const Gradients<T>& gradients, BackwardTiles<OperandOf<T>>& tiles,
+                               int chunk, State& g, Channels<T> (&sums)[kVectors]) {
+  using O = OperandOf<T>;
+  GradientPlace<T> at{{task, tiles, chunk, chunk - 1}, gradients, sums};
+  const Pack<T> d_out = at.read(gradients.d_out);
+  const Pack<T> y = at.read(task.p.read_out);
+  Fragment<O> s[kParts];
+#pragma unroll
+  for (int part = 0; part < kParts; ++part) s[part] = read_pack(task.kept_state(chunk, part));
+  if (chunk > 0) {
+    prefetch(gradients.d_out + task.offset(chunk - 1));
+    prefetch(task.p.read_out + task.offset(chunk - 1));
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) prefetch(task.kept_state(chunk - 1, part));
+  }
+#pragma unroll
+  for (int part = 0; part < kParts; ++part) tiles.s.set(warp(), part, s[part]);
+  const Token<Math<T>> token(at);
+  put(tiles.values[kV], token.step.v);
+  put(tiles.values[kDY], token.output_backward(at, channels_of<T>(y), channels_of<T>(d_out)));
+  const Channels<T> l = stage_keys(token.step, at.present, tiles);
+  __syncthreads();
+
+  stage_triangles(tiles, chunk);
+  for_each_element(g, [&](float& value, int, int j) { value *= tiles.e[j]; });
+#pragma unroll
+  for (int part = 0; part < kParts; ++part) tiles.z.set(warp(), part, cast<O>(g[part]));
+  __syncthreads();
+  along_values(tiles, g);
+  __syncthreads();
+  if (gradients.partials == nullptr) return;
+  tiles.d[warp()].set(0, 0, cast<O>(masked_product(tiles.values, warp())));
+  __syncthreads();
+  along_keys(tiles);
+  __syncthreads();
+
+  const Token<Math<T>> again(at);  // cheaper than the registers that would have held it
+  const Channels<T> grown = exp_of(l, -1);
+  again.backward(
+      at,
+      {get<T>(tiles.keys[kR]) * exp_of(l), get<T>(tiles.d_log_decay), get<T>(tiles.keys[kK]) * grown, get<T>(tiles.d_v),
+       get<T>(tiles.keys[kA]) * exp_of(l - again.step.log_decay), get<T>(tiles.keys[kB]) * grown},
+      channels_of<T>(d_out));
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, 2)
+    backward_kernel(TileSpace<BackwardTiles<OperandOf<T>>> space, Problem<T> p, Gradients<T> gradients) {
+  auto& tiles = space.get();
+  const Task<T> task(p, blockIdx.x);
+  stage_vectors(task, tiles);
+  State g = {};
+  Channels<T> sums[kVectors] = {};
+  const bool summary = gradients.partials == nullptr;
+  for (int after = summary ? 0 : p.segments - 1 - task.segment; after > 0; --after)
+    cross_segment(g, p, task.index + after, true);
+  for (int chunk = task.end_chunk - 1; chunk >= task.first_chunk; --chunk)
+    run_chunk_back(task, gradients, tiles, chunk, g, sums);
+  if (summary) return for_each_element(g, [&](float& value, int i, int j) { p.sources[task.index][i][j] = value; });
+
+  const int64_t rows = gridDim.x / p.heads;
+  const int64_t row = int64_t{task.head_of_all / p.heads} * p.segments + task.segment;
+#pragma unroll
+  for (int i = 0; i < kVectors; ++i) {
+    const auto of_warp = Channels<T>::from([&](int j) { return warp_reduce(sums[i].at[j], kWarp, kSharers); });
+    __syncthreads();
+    if (lane() < kSharers) write_pack(&tiles.warp_decay[warp()][own_channel()], packed<float>(of_warp));
+    __syncthreads();
+    if (threadIdx.x >= kHead) continue;
+    float sum = 0;
+    for (const auto& of_each : tiles.warp_decay) sum += of_each[threadIdx.x];
+    gradients.partials[(i * rows + row) * (p.heads * kHead) + task.column + threadIdx.x] = sum;
+  }
+}
+
+void backward(const Wkv7Backward& op, Context& context) {
+  with_type(op.d_out.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    ScratchPieces scratch(context);
+    const Problem<T> p(op.layer, context, scratch);
+    const int64_t rows = op.layer.sequences() * p.segments;
+    Gradients<T> gradients{op.d_out.data<T>()};
+    for (int i = 0; i < kInputs; ++i) gradients.d_in[i] = op.d_in[i].data<T>();
+    if (p.segments > 1) {
+      find_transitions(op.layer, context);
+      launch_tiled(context, backward_kernel<T>, rows * p.heads, kThreads, scratch, p, gradients);
+    }
+    gradients.partials = scratch.take<float>(kVectors * rows * op.layer.width());
+    launch_tiled(context, backward_kernel<T>, rows * p.heads, kThreads, scratch, p, gradients);
+    sum_partials(context, gradients.partials, rows, op.layer.width(), op.d_vectors.data(), kVectors);
+  });
+}
+
+}  // namespace
+}  // namespace chunked
+
+void add_wkv_backward_kernels(Kernels& kernels) { kernels.add(chunked::backward); }
+
+}  // namespace lmsmith::cuda

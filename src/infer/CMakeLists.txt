@@ -1,0 +1,1 @@
+lmsmith_room(infer USES backends data models tokenizer)

@@ -1,0 +1,89 @@
+#include "io/log.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <mutex>
+
+#include "core/units.h"
+#include "platform/os.h"
+
+namespace lmsmith {
+namespace {
+
+struct Console {
+  std::mutex mutex;
+  Severity threshold = Severity::notice;
+  std::string bar;  // on the last line of the terminal now
+  const bool terminal = os::terminal_columns() > 0;
+  const bool colour = terminal && os::environment("NO_COLOR").value_or("").empty();
+
+  // Prints `lines` and then `new_bar`, in one write so that nothing flickers.
+  void print(std::string_view lines, std::string new_bar) {
+    const std::string out = fmt::format("{}{}{}", bar.empty() ? "" : "\r\033[K", lines, new_bar);
+    bar = std::move(new_bar);
+    std::fwrite(out.data(), 1, out.size(), stderr);
+  }
+};
+
+Console& console() {
+  static Console instance;
+  return instance;
+}
+
+}  // namespace
+
+void log_line(Severity severity, std::string_view text) {
+  Console& c = console();
+  const std::scoped_lock lock(c.mutex);
+  if (severity < c.threshold) return;
+  std::string_view prefix;
+  if (severity == Severity::warning) prefix = c.colour ? "\033[1;33mwarning:\033[0m " : "warning: ";
+  if (severity == Severity::error) prefix = c.colour ? "\033[1;31merror:\033[0m " : "error: ";
+  c.print(fmt::format("{}{}\n", prefix, text), c.bar);
+}
+
+void set_log_threshold(Severity severity) {
+  const std::scoped_lock lock(console().mutex);
+  console().threshold = severity;
+}
+
+ProgressBar::ProgressBar(std::string label, double total, double start)
+    : label_(std::move(label)), total_(total), start_(start) {}
+
+ProgressBar::~ProgressBar() {
+  const std::scoped_lock lock(console().mutex);
+  console().print("", "");
+}
+
+void ProgressBar::update(double done, std::string_view detail) {
+  Console& c = console();
+  const std::scoped_lock lock(c.mutex);
+  const auto now = Clock::now();
+  if (c.threshold > Severity::notice || now - shown_ < std::chrono::milliseconds(c.terminal ? 100 : 5000)) return;
+  shown_ = now;
+
+  const double fraction = total_ > 0 ? std::clamp(done / total_, 0.0, 1.0) : 0;
+  std::string text = total_ > 0 ? fmt::format(" {:3.0f}%", 100 * fraction) : "";
+  if (!detail.empty()) text += fmt::format("  {}", detail);
+  if (total_ > 0 && done > start_) {
+    const double elapsed = std::chrono::duration<double>(now - began_).count();
+    text += "  ETA " + format_duration(elapsed * std::max(total_ - done, 0.0) / (done - start_));
+  }
+  if (!c.terminal) {
+    c.print(label_ + text + "\n", "");
+    return;
+  }
+
+  // A line that wraps cannot be redrawn, so the bar takes only what the text leaves.
+  const int columns = std::max(os::terminal_columns() - 1, 1);
+  const int width = std::min(30, columns - static_cast<int>(label_.size() + text.size()) - 1);
+  if (total_ <= 0 || width < 5) {
+    c.print("", (label_ + text).substr(0, columns));
+    return;
+  }
+  std::string bar;
+  for (int i = 0; i < width; ++i) bar += i < static_cast<int>(fraction * width) ? "█" : "░";
+  c.print("", fmt::format("{} {}{}", label_, bar, text));
+}
+
+}  // namespace lmsmith

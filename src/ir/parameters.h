@@ -1,0 +1,102 @@
+// What a model learns, and where it lies in memory.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ir/program.h"
+
+namespace lmsmith {
+
+// Decides how a parameter is trained: see optim/groups.h.
+enum class Role : uint8_t {
+  matrix,     // a block's linear layer, [outputs, inputs]
+  embedding,  // also a head that is tied to one
+  head,
+  low_rank,  // a small matrix that is trained as a vector is
+  vector,
+};
+
+struct Init {
+  enum class Kind : uint8_t { constant, normal, uniform, orthogonal, formula };
+  Kind kind = Kind::constant;
+  double scale = 0;                        // the value, the deviation, the bound or the gain
+  std::function<double(int64_t)> formula;  // of the element's index
+  std::vector<double> part_scales;         // optional: a further factor for each of the parameter's `parts`
+
+  static Init constant(double value) { return {Kind::constant, value, {}}; }
+  static Init normal(double deviation) { return {Kind::normal, deviation, {}}; }
+  static Init uniform(double bound) { return {Kind::uniform, bound, {}}; }
+  static Init orthogonal(double gain) { return {Kind::orthogonal, gain, {}}; }
+  static Init from(std::function<double(int64_t)> formula) { return {Kind::formula, 0, std::move(formula)}; }
+};
+
+struct Parameter {
+  std::string name;
+  int64_t rows = 1;
+  int64_t cols = 0;
+  Role role = Role::vector;
+  Init init;
+  std::vector<int64_t> parts;  // the rows of each matrix, where several are stacked as query, key and value are
+  int64_t padding_rows = 0;    // zeros below the real rows, in memory but never in files
+  float rate_scale = 1;
+  bool ternary = false;  // its working weights are the ternary view of its master: see ops/ternary.h
+
+  int id = 0;          // its place in the model's list
+  int64_t offset = 0;  // in elements, in each of the flat buffers
+
+  int64_t size() const { return rows * cols; }
+  int64_t padded_size() const { return (rows + padding_rows) * cols; }
+  std::vector<int64_t> shape() const;  // in files: one dimension for a vector, else two
+
+  // Its place in a flat buffer, without and with the padding.
+  Tensor in(const Tensor& flat) const { return flat.view(offset, rows, cols); }
+  Tensor padded_in(const Tensor& flat) const { return flat.view(offset, rows + padding_rows, cols); }
+};
+
+// Fills `size()` floats with a parameter's fp32 values, from a file, a generator or a device.
+using WeightSource = std::function<void(const Parameter&, float* values)>;
+
+// The same values on every machine and at any thread count.
+WeightSource initial_weights(uint64_t seed);
+
+constexpr int64_t kParameterAlignment = 128;  // elements
+
+// A model's parameters, laid out in flat buffers. Those of one role are neighbours, so that few ops update them all,
+// and within a role they lie in the order in which the backward pass finishes them.
+class Parameters {
+ public:
+  Parameters() = default;
+  explicit Parameters(std::vector<Parameter> declared);
+
+  const std::vector<Parameter>& list() const { return list_; }  // as declared
+  std::vector<const Parameter*> in_memory_order() const;
+  const Parameter& find(const std::string& name) const;
+  int64_t count() const;                            // without padding
+  int64_t flat_size() const { return flat_size_; }  // with it
+
+  // Gives the weights, and for training the gradients and master weights, their buffers. With a seed to round them
+  // by, ternary parameters are kept in `levels` instead. They lie last, and `master` then ends before them.
+  void allocate(Program& program, bool training, std::optional<uint64_t> seed = {});
+
+  // The parameter that a view of `working` lies in; null for any other tensor.
+  const Parameter* owner(const Tensor& weight) const;
+  Tensor gradient_of(const Tensor& weight) const;
+  Tensor levels_of(const Parameter& parameter) const;
+
+  Tensor working;    // what the forward pass reads, in the program's storage type
+  Tensor master;     // f32; the same tensor as `working` where that would hold the same values, or when not training
+  Tensor gradients;  // f32
+  Tensor levels;     // u8: the 4-bit weights of SR4-W
+  uint64_t packing_seed = 0;
+
+ private:
+  std::vector<Parameter> list_;
+  std::map<std::string, int> ids_;
+  int64_t flat_size_ = 0;
+  int64_t ternary_start_ = 0;  // the flat size, if no parameter is ternary
+};
+
+}  // namespace lmsmith

@@ -1,0 +1,46 @@
+#include "ir/recorder.h"
+
+namespace lmsmith {
+
+Parameters Recorder::declared_by(const std::function<void(Recorder&)>& forward, int64_t sequences, int64_t length) {
+  Program scrap;
+  const Parameters none;
+  std::vector<Parameter> declared;
+  Recorder recorder(scrap, none,
+                    {.tokens = scrap.allocate(sequences * length, 1, DType::i32, Purpose::state), .length = length});
+  recorder.declared_ = &declared;
+  forward(recorder);
+  return Parameters(std::move(declared));
+}
+
+Tensor Recorder::parameter(Parameter parameter) {
+  if (declared_ == nullptr) return parameters_->find(parameter.name).padded_in(parameters_->working);
+  const Tensor stand_in = temporary(parameter.rows + parameter.padding_rows, parameter.cols);
+  declared_->push_back(std::move(parameter));
+  return stand_in;
+}
+
+Tensor Recorder::temporary(int64_t rows, int64_t cols, DType type) {
+  return program_.allocate(rows, cols, type, Purpose::activations);
+}
+
+Tensor Recorder::state(int64_t rows, int64_t cols, DType type) {
+  Tensor& tensor = program_.named[kStatePrefix + std::to_string(states_++)];
+  if (!tensor) tensor = program_.allocate(rows, cols, type, Purpose::state);
+  return tensor;
+}
+
+Tensor Recorder::constant(const std::string& name, int64_t rows, int64_t cols,
+                          const std::function<double(int64_t, int64_t)>& value) {
+  Tensor& tensor = program_.named[name + "." + std::to_string(rows)];
+  if (tensor) return tensor;
+  tensor = program_.allocate(rows, cols, DType::f32, Purpose::state);
+  std::string& bytes = program_.buffers.back().initial;
+  bytes.resize(tensor.bytes());
+  for (int64_t i = 0; i < tensor.size(); ++i) {
+    store_element(bytes.data(), DType::f32, i, static_cast<float>(value(i / cols, i % cols)));
+  }
+  return tensor;
+}
+
+}  // namespace lmsmith

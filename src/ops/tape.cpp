@@ -1,0 +1,50 @@
+#include "ops/tape.h"
+
+#include <algorithm>
+
+#include "core/fail.h"
+#include "ops/elementwise.h"
+
+namespace lmsmith {
+
+Tensor Tape::gradient(const Tensor& x) const {
+  const auto found = gradients_.find(x.buffer);
+  return found == gradients_.end() ? Tensor{} : found->second.reshape(x.rows, x.cols);
+}
+
+void Tape::add_gradient(const Tensor& x, const Tensor& gradient) {
+  if (x.overlaps(recorder_.parameters().working)) {
+    emit(Convert{.in = gradient, .out = parameter_gradient(x)});
+    return;
+  }
+  if (x.bytes() != recorder_.program().buffers[x.buffer].bytes) fail("gradients cannot flow into part of a tensor");
+  const Tensor earlier = this->gradient(x);
+  gradients_[x.buffer] = earlier ? add(recorder_, gradient, earlier.reshape(gradient.rows, gradient.cols)) : gradient;
+}
+
+Tensor Tape::new_gradient(const Tensor& x) { return pending_.emplace_back(x, recorder_.like(x)).second; }
+
+Total Tape::parameter_gradient(const Tensor& weight) {
+  if (!weight) return {};
+  const Tensor gradient = recorder_.parameters().gradient_of(weight);
+  const bool written = std::ranges::any_of(written_, [&](const Tensor& other) { return other.overlaps(gradient); });
+  if (!written) written_.push_back(gradient);
+  return {gradient, written || recorder_.pass().accumulate};
+}
+
+Tensor Tape::zeroed_parameter_gradient(const Tensor& weight) {
+  const Total total = parameter_gradient(weight);
+  if (total && !total.accumulate) emit(Zero{total.tensor});
+  return total.tensor;
+}
+
+void Tape::run() {
+  for (auto op = forward_.rbegin(); op != forward_.rend(); ++op) {
+    const auto has_gradient = [&](const Tensor& output) { return gradients_.contains(output.buffer); };
+    if (std::ranges::none_of(op->outputs(), has_gradient)) continue;
+    if (!op->backward(*this)) fail("the op {} has no backward rule", op->name());
+    for (const auto& [x, gradient] : std::exchange(pending_, {})) add_gradient(x, gradient);
+  }
+}
+
+}  // namespace lmsmith

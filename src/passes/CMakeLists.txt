@@ -1,0 +1,1 @@
+lmsmith_room(passes USES ops)

@@ -1,0 +1,241 @@
+#include "passes/fuse.h"
+
+#include <algorithm>
+#include <optional>
+#include <span>
+
+#include "ops/attention.h"
+#include "ops/logit_gradient.h"
+#include "ops/norm.h"
+#include "ops/rwkv.h"
+#include "ops/ternary.h"
+
+namespace lmsmith {
+namespace {
+
+// An op's main result, and the byproducts that it makes of it.
+struct Product {
+  Tensor* tensor = nullptr;
+  Byproducts* also = nullptr;
+};
+
+Product product_of(Op& op) {
+  if (auto* matmul = op.as<Matmul>())
+    return {matmul->activated.size() > 0 ? &matmul->activated : &matmul->out, &matmul->also};
+  if (auto* norm = op.as<Norm>()) return {&norm->out, &norm->also};
+  if (auto* norm = op.as<NormBackward>()) return {&norm->d_in, &norm->also};
+  if (auto* activate = op.as<Activate>()) return {&activate->out, &activate->also};
+  if (auto* activate = op.as<ActivateBackward>()) return {&activate->d_in, &activate->also};
+  if (auto* attention = op.as<Attention>()) return {&attention->out, &attention->also};
+  if (auto* attention = op.as<AttentionBackward>()) return {&attention->d_qkv, &attention->also};
+  if (auto* loss = op.as<CrossEntropy>()) return {&loss->d_logits, &loss->also};
+  if (auto* derive = op.as<Derive>()) return {&derive->in, &derive->also};
+  return {};
+}
+
+// Each rule returns the one op that does the work of `producer` and then of `consumer`, if there is one.
+
+std::optional<Op> with_residual(Op producer, const Add& add) {
+  const Product product = product_of(producer);
+  Tensor* residual = nullptr;
+  if (auto* matmul = producer.as<Matmul>(); matmul != nullptr && matmul->activation == Activation::none) {
+    residual = &matmul->residual;
+  }
+  if (auto* norm = producer.as<NormBackward>()) residual = &norm->residual;
+  if (residual == nullptr || *residual || product.also->any() || add.a == add.b) return {};
+  if (*product.tensor != add.a && *product.tensor != add.b) return {};
+  *residual = *product.tensor == add.a ? add.b : add.a;
+  *product.tensor = add.out;
+  return producer;
+}
+
+Matmul* plain_matmul(Op& op, const Tensor& out) {
+  auto* matmul = op.as<Matmul>();
+  if (matmul == nullptr || matmul->out != out) return nullptr;
+  return matmul->activation == Activation::none && !matmul->residual && !matmul->also.any() ? matmul : nullptr;
+}
+
+std::optional<Op> with_activation(Op producer, const Activate& activate) {
+  Matmul* matmul = plain_matmul(producer, activate.in);
+  if (matmul == nullptr) return {};
+  matmul->activation = activate.kind;
+  matmul->activated = activate.out;
+  return producer;
+}
+
+std::optional<Op> with_slope(Op producer, const ActivateBackward& slope) {
+  Matmul* matmul = plain_matmul(producer, slope.d_out);
+  if (matmul == nullptr) return {};
+  matmul->activation = slope.kind;
+  matmul->activation_input = slope.in;
+  matmul->out = slope.kind == Activation::swiglu ? matmul->out.discarded() : slope.d_in;
+  if (slope.kind == Activation::swiglu) matmul->activated = slope.d_in;
+  return producer;
+}
+
+std::optional<Op> with_byproducts(Op producer, const Derive& derive) {
+  const Product product = product_of(producer);
+  if (product.tensor == nullptr || *product.tensor != derive.in) return {};
+  Byproducts& also = *product.also;
+  if ((also.column_sums && derive.also.column_sums) || (also.fp8_scale && derive.also.fp8_scale)) return {};
+  const Total sums = also.column_sums ? also.column_sums : derive.also.column_sums;
+  if (derive.also.fp8_scale) also = derive.also;
+  also.column_sums = sums;
+  return producer;
+}
+
+std::optional<Op> with_rounding(Op producer, const QuantiseRows& quantise) {
+  if (quantise.activation != Activation::none) return {};
+  if (auto* norm = producer.as<Norm>(); norm != nullptr && norm->out == quantise.in && !norm->quantises) {
+    norm->out = quantise.out;
+    norm->quantises = true;
+    return producer;
+  }
+  auto* shift = producer.as<TokenShift>();
+  if (shift == nullptr) return {};
+  const auto mix = std::ranges::find(shift->out, quantise.in) - shift->out.begin();
+  if (mix == kMostMixes || shift->quantised.at(mix)) return {};
+  shift->quantised.at(mix) = quantise.out;
+  return producer;
+}
+
+std::optional<Op> merged(const Op& producer, const Op& consumer) {
+  if (const auto* add = consumer.as<Add>()) return with_residual(producer, *add);
+  if (const auto* activate = consumer.as<Activate>()) return with_activation(producer, *activate);
+  if (const auto* slope = consumer.as<ActivateBackward>()) return with_slope(producer, *slope);
+  if (const auto* derive = consumer.as<Derive>()) return with_byproducts(producer, *derive);
+  if (const auto* quantise = consumer.as<QuantiseRows>()) return with_rounding(producer, *quantise);
+  return {};
+}
+
+// The rules below take ops that follow one another.
+
+// Rounding needs whole rows, which a product's tiles are not, so it takes the activation before the product can.
+std::optional<Op> rounded_activation(const Op& first, const Op& second) {
+  const auto* activate = first.as<Activate>();
+  const auto* quantise = second.as<QuantiseRows>();
+  if (activate == nullptr || quantise == nullptr || quantise->in != activate->out) return {};
+  return QuantiseRows{activate->in, quantise->out, activate->kind};
+}
+
+// Once the loss has lost its own result to its FP8 copies.
+std::optional<Op> unstored_logits(const Op& first, const Op& second) {
+  const auto* product = first.as<Matmul>();
+  const auto* loss = second.as<CrossEntropy>();
+  if (product == nullptr || loss == nullptr || loss->logits != product->out) return {};
+  if (loss->d_logits || !loss->also.fp8_scale) return {};
+  LogitGradient both{*product, *loss};
+  both.product.out = both.loss.logits = product->out.discarded();
+  return both;
+}
+
+// The four ops that `head_loss` records for a chunk, unless another pass has changed them.
+std::optional<Op> whole_head(std::span<const Op> ops) {
+  if (ops.size() < 4) return {};
+  const auto* forward = ops[0].as<Matmul>();
+  const auto* loss = ops[1].as<CrossEntropy>();
+  const auto* to_weight = ops[2].as<Matmul>();
+  const auto* to_hidden = ops[3].as<Matmul>();
+  if (forward == nullptr || loss == nullptr || to_weight == nullptr || to_hidden == nullptr) return {};
+  const Tensor& scores = forward->out;
+  if (loss->d_logits != scores || to_weight->a != scores || to_hidden->a != scores) return {};
+  return HeadGradient{
+      loss->shape,  forward->a, forward->b,   loss->targets,  loss->step,
+      loss->result, scores,     loss->losses, to_hidden->out, {to_weight->out, static_cast<bool>(to_weight->residual)}};
+}
+
+class Fuser {
+ public:
+  Fuser(const Program& program, const Target& target, Ops ops) : program_(program), target_(target) {
+    for (const Op& op : ops) count_reads(op, 1);
+    ops = with_pairs_joined(std::move(ops), rounded_activation);
+    for (size_t at = 0; at < ops.size(); ++at) {
+      if (std::optional<Op> head = whole_head(std::span(ops).subspan(at)); head && target.offers(*head)) {
+        fused_.push_back(std::move(*head));
+        at += 3;
+      } else if (!absorb(ops[at])) {
+        fused_.push_back(std::move(ops[at]));
+      }
+    }
+    for (Op& op : fused_) discard_unread(op);
+  }
+
+  Ops finish() { return with_pairs_joined(std::move(fused_), unstored_logits); }
+
+ private:
+  static constexpr int kReach = 8;  // ops; a producer further back would only lengthen lives
+
+  void count_reads(const Op& op, int change) {
+    for (const Tensor& input : op.inputs()) readers_[input.buffer] += change;
+  }
+
+  // Puts `both`, if there is one and it will do, in the place of `producer`.
+  bool replace(Op& producer, const Op& consumer, std::optional<Op> both) {
+    if (!both || !loses_nothing(producer, *both) || !target_.offers(*both)) return false;
+    count_reads(producer, -1);
+    count_reads(consumer, -1);
+    count_reads(*both, 1);
+    producer = std::move(*both);
+    return true;
+  }
+
+  Ops with_pairs_joined(Ops ops, std::optional<Op> (*rule)(const Op&, const Op&)) {
+    Ops joined;
+    for (Op& op : ops) {
+      if (joined.empty() || !replace(joined.back(), op, rule(joined.back(), op))) joined.push_back(std::move(op));
+    }
+    return joined;
+  }
+
+  // Moves `consumer` up into an earlier op, past ops that have nothing to do with it.
+  bool absorb(const Op& consumer) {
+    const std::vector<Tensor> inputs = consumer.inputs();
+    const std::vector<Tensor> outputs = consumer.outputs();
+    for (auto op = fused_.rbegin(); op != fused_.rend() && op - fused_.rbegin() < kReach; ++op) {
+      if (replace(*op, consumer, merged(*op, consumer))) return true;
+      if (std::ranges::any_of(inputs, [&](const Tensor& t) { return op->writes(t); })) break;
+      if (std::ranges::any_of(outputs, [&](const Tensor& t) { return op->writes(t) || op->reads(t); })) break;
+    }
+    return false;
+  }
+
+  // An output that the merged op no longer writes must have had the consumer as its only reader.
+  bool loses_nothing(const Op& producer, const Op& both) {
+    return std::ranges::all_of(producer.outputs(), [&](const Tensor& output) {
+      return both.writes(output) || (program_.is_temporary(output) && readers_[output.buffer] == 1);
+    });
+  }
+
+  void discard_unread(Op& op) {
+    const auto discard = [&](const std::function<Tensor*(Op&)>& output_of) {
+      Op leaner = op;
+      Tensor* output = output_of(leaner);
+      if (output == nullptr || !program_.is_temporary(*output)) return;
+      if (readers_[output->buffer] > static_cast<int>(op.reads(*output))) return;
+      *output = output->discarded();
+      if (target_.offers(leaner)) op = std::move(leaner);
+    };
+    if (const Product product = product_of(op); product.also != nullptr && product.also->any()) {
+      discard([](Op& o) { return product_of(o).tensor; });
+    }
+    if (const auto* matmul = op.as<Matmul>(); matmul != nullptr && matmul->activates()) {
+      discard([](Op& o) { return &o.as<Matmul>()->out; });
+    }
+    for (int m = 0; m < kMostMixes && op.as<TokenShift>() != nullptr; ++m) {
+      if (op.as<TokenShift>()->quantised.at(m)) discard([m](Op& o) { return &o.as<TokenShift>()->out.at(m); });
+    }
+  }
+
+  const Program& program_;
+  const Target& target_;
+  std::map<int32_t, int> readers_;  // by buffer
+  Ops fused_;
+};
+
+}  // namespace
+
+void fuse(Program& program, const Target& target) {
+  for (Routine& routine : program.routines) routine.ops = Fuser(program, target, std::move(routine.ops)).finish();
+}
+
+}  // namespace lmsmith

@@ -1,0 +1,18 @@
+// A back end as the compiler sees it.
+#pragma once
+
+#include "ir/op.h"
+
+namespace lmsmith {
+
+// What passes and the planner need to know of a back end. It touches no device, so a program can be planned for a
+// machine that is not this one.
+class Target {
+ public:
+  virtual ~Target() = default;
+  // Whether there is a kernel for an op that fusion proposes.
+  virtual bool offers(const Op& /*fused*/) const { return false; }
+  virtual int64_t scratch_bytes(const Op& /*op*/) const { return 0; }
+};
+
+}  // namespace lmsmith

@@ -1,0 +1,1 @@
+lmsmith_room(runtime USES io passes)

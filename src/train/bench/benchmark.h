@@ -1,0 +1,39 @@
+// Real training steps on random tokens, to be timed.
+#pragma once
+
+#include "train/config/recipe.h"
+#include "train/loop/train_step.h"
+
+namespace lmsmith {
+
+class Benchmark {
+ public:
+  // Of `train`'s options it takes all but the data and the run's folder. It prints the plan.
+  Benchmark(const Device& device, const TrainOptions& options, dist::Ranks& ranks);
+  // Takes the memory and loads the weights; all that follows needs it.
+  void start();
+
+  const Device& device() const { return device_; }
+  const StepLayout& layout() const { return step_->layout(); }
+  int64_t optimizer_bytes() const { return optimizer_bytes_; }
+  int64_t planned_bytes() const { return planned_bytes_; }
+  int64_t tokens_a_step() const { return layout().config.batch * layout().config.seq; }
+
+  // The update may still be running when it returns. A gradient that is not finite is an Error.
+  void step(const TrainStep::OnRoutine& timed = {});
+
+ private:
+  StepOutcome run(const TrainStep::OnRoutine& timed);
+
+  const Device& device_;
+  dist::Ranks& ranks_;
+  Recipe recipe_;
+  StepProgram program_;  // until it starts
+  std::unique_ptr<TrainStep> step_;
+  int64_t planned_bytes_ = 0;
+  int64_t optimizer_bytes_ = 0;
+  double rate_ = 0;
+  int64_t steps_done_ = 0;
+};
+
+}  // namespace lmsmith

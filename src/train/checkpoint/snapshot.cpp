@@ -1,0 +1,77 @@
+#include "train/checkpoint/snapshot.h"
+
+#include <cstring>
+
+#include "ops/sr4.h"
+
+namespace lmsmith {
+namespace {
+
+Tensor bytes_of(int32_t buffer, const Range& range) {
+  return {.buffer = buffer, .dtype = DType::u8, .offset = range.first, .rows = 1, .cols = range.size()};
+}
+
+}  // namespace
+
+Snapshot::Snapshot(TrainStep& step, dist::Ranks& ranks) : step_(step), ranks_(ranks) {
+  copies_[step.parameters().master.buffer];
+  if (step.parameters().levels) copies_[step.parameters().levels.buffer];
+  for (const CarriedTensor& carried : step.layout().carried) copies_[carried.tensor.buffer];
+}
+
+int64_t Snapshot::bytes() const {
+  int64_t bytes = 0;
+  for (const auto& [id, copy] : copies_) bytes += step_.executable().program().buffers[id].bytes;
+  return bytes;
+}
+
+void Snapshot::reserve() {
+  for (auto& [id, copy] : copies_) copy.resize(step_.executable().program().buffers[id].bytes);
+}
+
+void Snapshot::take(bool with_carried) {
+  for (auto& [id, copy] : copies_) {
+    if (with_carried || step_.executable().program().buffers[id].purpose == Purpose::weights) gather(id, copy);
+  }
+}
+
+// Ranks number their buffers differently, but in the same order.
+void Snapshot::gather(int32_t id, std::vector<std::byte>& copy) {
+  Executable& executable = step_.executable();
+  const bool shared_out = step_.layout().shared_out.contains(id);
+  Range part = executable.program().buffers[id].held();
+  if (!ranks_.leads()) {
+    if (!shared_out) return;
+    std::vector<std::byte> own(part.size());
+    if (!own.empty()) executable.download(bytes_of(id, part), own.data());
+    ranks_.send(0, &part, sizeof part);
+    ranks_.send(0, own.data(), part.size());
+    return;
+  }
+  const auto place_for = [&](const Range& range) {
+    if (std::ssize(copy) < range.end) copy.resize(range.end);
+    return copy.data() + range.first;
+  };
+  if (part.size() > 0) executable.download(bytes_of(id, part), place_for(part));
+  for (int other = 1; shared_out && other < ranks_.count(); ++other) {
+    ranks_.receive(other, &part, sizeof part);
+    ranks_.receive(other, place_for(part), part.size());
+  }
+}
+
+ReadTensor Snapshot::reader() const {
+  return [this](const Tensor& tensor, void* bytes) {
+    std::memcpy(bytes, copies_.at(tensor.buffer).data() + tensor.offset, tensor.bytes());
+  };
+}
+
+WeightSource weights_from(const Parameters& parameters, ReadTensor read) {
+  return [&parameters, read = std::move(read)](const Parameter& p, float* values) {
+    if (!p.ternary || !parameters.levels) return read(p.in(parameters.master), values);
+    std::vector<uint8_t> codes(sr4::code_bytes(p.size()));
+    read(parameters.levels_of(p), codes.data());
+    sr4::unpack_levels(codes.data(), p.size(), sr4::level_size_for(p.cols), values);
+  };
+}
+
+}  // namespace lmsmith

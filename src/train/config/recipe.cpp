@@ -1,0 +1,244 @@
+#include "train/config/recipe.h"
+
+#include <fmt/format.h>
+
+#include "core/names.h"
+#include "core/units.h"
+#include "io/log.h"
+#include "models/rwkv.h"
+#include "ops/sparse_attention.h"
+#include "train/config/defaults.h"
+#include "train/config/settings.h"
+
+namespace lmsmith {
+namespace {
+
+constexpr std::array kRecomputeNames{"none", "selective", "full"};
+constexpr std::array kOffloadNames{"none", "optimizer", "all"};
+
+DataOptions data_options_of(const TrainOptions& o) {
+  const DataOptions usual;
+  return {.data = o.data,
+          .val = o.val,
+          .val_fraction = o.val_fraction.value_or(usual.val_fraction),
+          .split = o.split.value_or(""),
+          .text_field = o.text_field.value_or(usual.text_field),
+          .raw = o.raw.value_or(false),
+          .allow_special = o.allow_special.value_or(false),
+          .threads = static_cast<int>(o.threads.value_or(0))};
+}
+
+// Only text needs a tokenizer's files, so nothing is fetched for shards, or where there is no data.
+Tokenizer choose_tokenizer(TrainOptions& o, const std::optional<Model>& start, bool resuming) {
+  const std::optional<Tokenizer> implied = o.data.empty() ? std::nullopt : implied_tokenizer(data_options_of(o));
+  const bool text = !o.data.empty() && !implied;
+  const auto usable = [&](const Tokenizer& t) { return text ? t.with_files() : t.with_cached_files(); };
+  if (start && (resuming || !o.tokenizer)) return usable(start->tokenizer);
+  if (!o.tokenizer && implied) return usable(*implied);
+  if (!o.tokenizer) o.tokenizer = o.model && o.model->starts_with("gpt2-") ? "gpt2" : "bytes";
+  Tokenizer named = usable(o.tokenizer == "gpt2" ? Tokenizer::gpt2_ids() : Tokenizer::load(*o.tokenizer));
+  if (!start || !start->tokenizer.can_decode()) return named;
+  if (start->tokenizer.fingerprint() != named.fingerprint()) {
+    refuse("--tokenizer {} is not the one that {} was trained with ({}); leave it out", *o.tokenizer,
+           start->origin.string(), start->tokenizer.name());
+  }
+  return start->tokenizer.can_encode() ? start->tokenizer : named;
+}
+
+TrainOptions shape_of(const ModelConfig& model) {
+  return {.layers = model.layers,
+          .width = model.width,
+          .heads = model.heads,
+          .kv_heads = model.kv_heads,
+          .hidden = model.hidden,
+          .vocab = model.vocab,
+          .qk_norm = model.qk_norm,
+          .tied = model.tied,
+          .ternary = model.ternary};
+}
+
+// Two changes of a model keep its weights: ternary layers take them as their latent ones, and RWKV-X adds blocks that
+// start by doing nothing.
+void convert(Model& start, const TrainOptions& o) {
+  ModelConfig& model = start.config;
+  model.ternary = model.ternary || o.ternary.value_or(false);
+  if (model.recurrent()) model.context = std::max(model.context, o.seq.value_or(0));
+  if (model.family != "rwkv7" || o.model != "rwkvx") return;
+  model.family = "rwkvx";
+  start.weights = [kept = start.weights, drawn = initial_weights(o.seed.value_or(0))](const Parameter& p,
+                                                                                      float* values) {
+    (p.name.find(kSparsePrefix) == std::string::npos ? kept : drawn)(p, values);
+  };
+}
+
+void check_combination(const TrainOptions& o, const ModelConfig& model, int64_t seq) {
+  if (o.opt == "sr4w" && !model.ternary)
+    refuse("--opt sr4w packs the weights of ternary layers; add --ternary, or use --opt sr4");
+  constexpr int64_t kDense = int64_t{sparse::kBudget} * sparse::kChunk;
+  if (model.family == "rwkvx" && seq <= kDense) {
+    notice("at --seq {} rwkvx's attention is dense: it is sparse only beyond {} tokens", seq, kDense);
+  }
+}
+
+void check_against(const TrainOptions& o, const Model& start) {
+  const ModelConfig& model = start.config;
+  const TrainOptions shape = shape_of(model);
+  const std::string name = o.init.value_or(start.origin.string());
+  std::vector<std::string> found = differences(overlaid(o, shape), overlaid(shape, o), Section::model);
+  if (o.init && o.model) {
+    const ModelConfig named = named_model(*o.model);
+    const bool resized = named.layers > 0 && (named.layers != model.layers || named.width != model.width);
+    if (named.family != model.family || resized)
+      found.push_back(fmt::format("another shape than --model {}", *o.model));
+  }
+  if (!found.empty()) refuse("{} has {}; leave out the flags for its shape", name, fmt::join(found, "; "));
+  if (o.seq > model.context) {
+    refuse("--seq {} is longer than the context of {}; use at most --seq {}", o.seq.value_or(0), name, model.context);
+  }
+}
+
+OptimizerConfig optimizer_of(const TrainOptions& o, const ModelConfig& model) {
+  OptimizerConfig config{.kind = parse_optimizer(o.opt.value_or("adamw"))};
+  if (model.recurrent()) config.epsilon = 1e-18;  // RWKV-LM's: the gradients of the slowest decays are tiny
+  const auto take = [](double& field, const TrainOptions::Number& value) { field = value.value_or(field); };
+  take(config.beta1, o.beta1);
+  take(config.beta2, o.beta2);
+  take(config.weight_decay, o.weight_decay);
+  take(config.clip, o.clip);
+  take(config.embedding_rate, o.embedding_lr_scale);
+  take(config.head_rate, o.head_lr_scale);
+  take(config.vector_rate, o.vector_lr_scale);
+  return config;
+}
+
+// The loader knows text only by its tokens in the cache, so its errors get the name that the user gave.
+TrainLoader loader_for(const Recipe& recipe, const LoaderOptions& options) {
+  try {
+    return {recipe.train, options};
+  } catch (const InputError& error) {
+    const std::vector<std::string>& paths = recipe.settings.data;
+    refuse("--data {}{}: {}", paths.front(), paths.size() > 1 ? " ..." : "", error.what());
+  }
+}
+
+// A misspelt name should not have to wait for the data to be tokenised.
+void check_names(const TrainOptions& o) {
+  if (o.model) named_model(*o.model);
+  if (o.opt) parse_optimizer(*o.opt);
+  if (!o.init) check_combination(o, {.ternary = o.ternary.value_or(false)}, 0);
+  if (o.schedule) parse_schedule(*o.schedule);
+  if (o.model && o.width && !o.init) choose_model(o, {.vocab = 256});
+  if (o.epochs && o.data.empty()) refuse("--epochs needs --data; give that, or --steps");
+  fit_request_of(o);
+}
+
+}  // namespace
+
+Recipe make_recipe(TrainOptions options, std::optional<Model> resumed, bool gpu, Precision precision) {
+  Recipe recipe{.settings = std::move(options)};
+  TrainOptions& o = recipe.settings;
+  check_names(o);
+  const bool resuming = resumed.has_value();
+  std::optional<Model> start = std::move(resumed);
+  if (!start && o.init) start = load_model(*o.init);
+  if (start && !resuming) convert(*start, o);
+  if (start) check_against(o, *start);
+
+  Tokenizer tokenizer = choose_tokenizer(o, start, resuming);
+  if (!o.data.empty()) {
+    const Corpus corpus = open_corpus(data_options_of(o), tokenizer);
+    std::tie(recipe.train, recipe.validation, tokenizer) = std::tie(corpus.train, corpus.validation, corpus.tokenizer);
+    if (o.val.empty() && !o.split) o.val_fraction = data_options_of(o).val_fraction;
+  }
+  const Dataset& data = recipe.train;
+  const Situation situation{gpu, tokenizer.size(), data.tokens(), data.examples(), data.longest_example()};
+
+  const auto seed = static_cast<uint64_t>(o.seed.value_or(0));
+  recipe.start =
+      start ? std::move(*start) : Model{.config = choose_model(o, situation), .weights = initial_weights(seed)};
+  recipe.start.tokenizer = tokenizer;
+  const ModelConfig& model = recipe.start.config;
+  const int64_t seq = o.seq.value_or(o.init ? choose_tuning_length(model, situation) : model.context);
+  check_combination(o, model, seq);
+  o = overlaid(o, shape_of(model));
+  o.model = o.model.value_or(model.family);
+  o.seq = seq;
+
+  if (!o.data.empty()) recipe.loader = loader_for(recipe, {seq, model.vocab, seed, !o.no_shuffle.value_or(false)});
+  choose_training(o, model, situation, recipe.loader ? recipe.loader->sequences_per_epoch() : 0);
+  choose_cadence(o, recipe.validation.tokens());
+
+  recipe.schedule = {parse_schedule(o.schedule.value_or("cosine")), o.lr.value_or(0), o.final_lr_frac.value_or(0),
+                     o.warmup.value_or(0), o.steps.value_or(1)};
+  const bool samples = o.sample_every > 0 && tokenizer.can_decode();
+  recipe.step = {.model = model,
+                 .optimizer = optimizer_of(o, model),
+                 .precision = precision,
+                 .seq = seq,
+                 .batch = o.batch.value_or(1),
+                 .dropout = static_cast<float>(o.dropout.value_or(0)),
+                 .seed = seed,
+                 .sample_capacity = samples ? std::min<int64_t>(seq, tokenizer.is_bytes() ? 256 : 64) : 0};
+  return recipe;
+}
+
+DeviceOptions device_options_of(const TrainOptions& o) {
+  return {o.device.value_or("auto"), static_cast<int>(o.threads.value_or(0)), o.precision.value_or("")};
+}
+
+RunOptions run_options_of(const TrainOptions& o) {
+  return {.graph = !o.no_graph.value_or(false), .tune = o.tune.value_or(false)};
+}
+
+FitRequest fit_request_of(const TrainOptions& o) {
+  FitRequest request{.micro_batch = o.micro_batch.value_or(0), .head_chunk = o.head_chunk.value_or(0)};
+  if (o.recompute) request.recompute = parse_name<Recompute>(kRecomputeNames, *o.recompute, "--recompute");
+  if (o.offload) request.offload = parse_name<Offload>(kOffloadNames, *o.offload, "--offload");
+  if (o.memory_limit) request.memory_limit = parse_bytes(*o.memory_limit, "--memory-limit");
+  if (o.memory_limit && request.memory_limit == 0) refuse("--memory-limit is 0; give a size such as 8GiB");
+  return request;
+}
+
+void record_plan(TrainOptions& settings, const Device& device, const Strategy& strategy) {
+  const DeviceInfo& info = device.backend->info();
+  if (settings.device.value_or("auto") == "auto") settings.device = device.is_gpu() ? "cuda" : "cpu";
+  if (info.kind == DeviceKind::cpu) settings.threads = info.threads;
+  settings.precision = name_of(device.precision);
+  settings.micro_batch = strategy.micro_batch;
+  settings.head_chunk = strategy.head_chunk;
+  settings.recompute = kRecomputeNames.at(static_cast<size_t>(strategy.recompute));
+  settings.offload = kOffloadNames.at(static_cast<size_t>(strategy.offload));
+}
+
+std::string describe_model(const StepLayout& layout) {
+  const ModelConfig& model = layout.config.model;
+  return fmt::format("model      {}, {} of width {}, {}, {} ids: {} parameters", model.family,
+                     counted(model.layers, "layer"), model.width, counted(model.heads, "head"), model.vocab,
+                     format_count(static_cast<double>(layout.parameters.count())));
+}
+
+std::string describe_training(const Recipe& recipe) {
+  const StepConfig& step = recipe.step;
+  const Schedule& schedule = recipe.schedule;
+  const auto amount = [](const Dataset& data) {
+    return format_count(static_cast<double>(data.examples() > 0 ? data.examples() : data.tokens()));
+  };
+  const double sequences = static_cast<double>(schedule.steps) * static_cast<double>(step.batch);
+  std::string data;
+  std::string epochs;
+  if (recipe.loader) {
+    data = fmt::format("data       {} {} to train on and {} to validate on, with the tokenizer {}\n",
+                       amount(recipe.train), recipe.train.examples() > 0 ? "examples" : "tokens",
+                       amount(recipe.validation), recipe.start.tokenizer.name());
+    const double count = sequences / static_cast<double>(recipe.loader->sequences_per_epoch());
+    epochs = fmt::format(", {:.3g} epochs{}", count, count > 1 ? " (the data repeats)" : "");
+  }
+  return fmt::format(
+      "{}training   {} of {} x {} tokens: {} tokens{}\n"
+      "optimizer  {} at {:g}, {}, {} schedule",
+      data, counted(schedule.steps, "step"), step.batch, step.seq,
+      format_count(sequences * static_cast<double>(step.seq)), epochs, name_of(step.optimizer.kind), schedule.peak,
+      counted(schedule.warmup, "warm-up step"), name_of(schedule.kind));
+}
+
+}  // namespace lmsmith

@@ -1,0 +1,69 @@
+#include "train/log/monitor.h"
+
+#include <cmath>
+
+#include "core/units.h"
+#include "tokenizer/utf8.h"
+
+namespace lmsmith {
+
+std::optional<std::string> slowness_warning(const Pace& pace, double seconds) {
+  constexpr double kTolerance = 4;
+  constexpr double kNoticeable = 0.05;  // seconds; shorter steps are at the mercy of the host
+  if (pace.expected_seconds == 0 || seconds < std::max(kTolerance * pace.expected_seconds, kNoticeable)) return {};
+  return fmt::format("steps take {:.0f} ms, {:.0f} times as long as they should on this device; {}", 1e3 * seconds,
+                     seconds / pace.expected_seconds,
+                     pace.gpu
+                         ? "another program may be using the GPU, its driver may be spilling to system memory (lower "
+                           "--memory-limit), it may be throttled, or the data's disk may be slow. `lmsmith doctor` "
+                           "and `lmsmith profile` can tell"
+                         : "other programs may be using the cores (lower --threads), or the machine may be swapping "
+                           "(lower --memory-limit). `lmsmith profile` shows where the time goes");
+}
+
+std::string printable(std::string_view text) {
+  std::string shown;
+  while (!text.empty()) {
+    const Utf8Char c = first_char(text);
+    const bool control = (c.code < 0x20 && c.code != '\n' && c.code != '\t') || (c.code >= 0x7F && c.code < 0xA0);
+    if (c.code != '\r') shown += control ? "\uFFFD" : text.substr(0, c.length);
+    text.remove_prefix(c.length);
+  }
+  return shown;
+}
+
+Monitor::Monitor(int64_t done, int64_t steps, const Pace& pace)
+    : steps_(steps), pace_(pace), bar_("train", static_cast<double>(steps), static_cast<double>(done)) {}
+
+void Monitor::add(const StepMetrics& metrics) {
+  // The first step also loads kernels, so the second replaces it.
+  const double weight = std::max(1.0 / static_cast<double>(std::max<int64_t>(seen_++, 1)), 0.1);
+  if (std::isfinite(metrics.loss)) loss_ = std::lerp(loss_, static_cast<double>(metrics.loss), weight);
+  seconds_ = std::lerp(seconds_, metrics.ms / 1e3, weight);
+  speed_ = std::lerp(speed_, metrics.tok_per_s, weight);
+  bar_.update(static_cast<double>(metrics.step),
+              fmt::format("step {}/{}  loss {:.4f}  {} tok/s  MFU {:.0f}%", metrics.step, steps_, loss_,
+                          format_count(speed_), 100 * pace_.ideal_seconds / seconds_));
+  if (metrics.val_loss) {
+    notice("step {}: loss {:.4f}, validation loss {:.4f}{}", metrics.step, loss_, *metrics.val_loss,
+           metrics.val_bpb ? fmt::format(" ({:.3f} bits per byte)", *metrics.val_bpb) : "");
+  }
+  watch_pace(metrics.ms / 1e3);
+}
+
+void Monitor::watch_pace(double seconds) {
+  constexpr int kSlowSteps = 3;
+  if (warned_) return;
+  const std::optional<std::string> warning = slowness_warning(pace_, seconds);
+  slow_in_a_row_ = warning ? slow_in_a_row_ + 1 : 0;
+  warned_ = slow_in_a_row_ == kSlowSteps;
+  if (warning && warned_) warn("{}", *warning);
+}
+
+void Monitor::show_sample(int64_t step, std::string_view text) {
+  std::string quoted;
+  for (const char c : printable(text)) quoted += c == '\n' ? "\n  | " : std::string(1, c);
+  notice("sample at step {}:\n  | {}", step, quoted);
+}
+
+}  // namespace lmsmith

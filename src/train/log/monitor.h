@@ -1,0 +1,42 @@
+// What the user sees of a run in progress.
+#pragma once
+
+#include "io/log.h"
+#include "lmsmith/train.h"
+
+namespace lmsmith {
+
+struct Pace {
+  double ideal_seconds = 0;     // a step's, for MFU
+  double expected_seconds = 0;  // 0 where nothing is expected
+  bool gpu = false;
+};
+
+// A warning with the likely causes, if steps that take this long are far slower than they should be.
+std::optional<std::string> slowness_warning(const Pace& pace, double seconds);
+
+// With what a terminal would act on, or could not show, replaced.
+std::string printable(std::string_view text);
+
+class Monitor {
+ public:
+  Monitor(int64_t done, int64_t steps, const Pace& pace);
+
+  void add(const StepMetrics& metrics);
+  static void show_sample(int64_t step, std::string_view text);
+
+ private:
+  void watch_pace(double seconds);
+
+  int64_t steps_;
+  Pace pace_;
+  ProgressBar bar_;
+  double loss_ = 0;  // these three are smoothed
+  double seconds_ = 0;
+  double speed_ = 0;
+  int64_t seen_ = 0;
+  int slow_in_a_row_ = 0;
+  bool warned_ = false;
+};
+
+}  // namespace lmsmith

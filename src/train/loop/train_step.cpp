@@ -1,0 +1,84 @@
+#include "train/loop/train_step.h"
+
+#include <algorithm>
+
+#include "passes/fp8.h"
+
+namespace lmsmith {
+
+TrainStep::TrainStep(Backend& backend, StepProgram program, const RunOptions& options)
+    : layout_(std::move(program.layout)),
+      executable_(backend, std::move(program.program), std::move(program.memory), options),
+      scorer_(executable_, layout_.scoring),
+      decoder_(executable_, layout_.decoding),
+      counters_{.loss_scale = first_loss_scale(layout_.config.precision)},
+      ids_(layout_.batch.ids.size()) {}
+
+void TrainStep::set_counters(const StepCounters& counters) {
+  counters_ = counters;
+  const StepResult result{.loss_scale = counters.loss_scale, .steps_at_scale = counters.steps_at_scale};
+  executable_.upload(layout_.result, &result);
+}
+
+StepOutcome TrainStep::run(const StepRequest& request) {
+  return run_with(request, [&](int routine) { executable_.run(routine); });
+}
+
+StepOutcome TrainStep::run_timed(const StepRequest& request, const OnRoutine& on_routine) {
+  return run_with(request, [&](int routine) {
+    on_routine(executable_.program().routines[routine], executable_.run_timed(routine));
+  });
+}
+
+StepOutcome TrainStep::run_with(const StepRequest& request, const std::function<void(int routine)>& launch) {
+  const StepConfig& config = layout_.config;
+  const TokenBatch& batch = layout_.batch;
+  const auto counted = static_cast<double>(std::max<int64_t>(request.counted_tokens, 1));
+  StepInput input = optimizer_input(config.optimizer, request.rate, counters_.updates);
+  input.inverse_tokens = static_cast<float>(1 / counted);
+  input.step = static_cast<uint32_t>(request.step);
+
+  const std::span<Token> inputs = std::span(ids_).first(batch.rows());
+  const std::span<Token> targets = std::span(ids_).last(batch.rows());
+  const StepRoutines& routines = layout_.routines;
+  for (int64_t pass = 0; pass < layout_.passes(); ++pass) {
+    // Ranks take micro-batches in turn. One that finds none left still runs, for the collectives.
+    const int64_t first = (pass * config.sharing.ranks + config.sharing.rank) * batch.sequences;
+    const int64_t used = std::clamp<int64_t>(config.batch - first, 0, batch.sequences) * batch.length;
+    if (used > 0) request.fill(first, inputs.first(used), targets.first(used));
+    std::ranges::fill(inputs.subspan(used), 0);
+    std::ranges::fill(targets.subspan(used), kNotCounted);
+    input.first_sequence = static_cast<uint32_t>(first);
+    executable_.upload(layout_.input, &input);
+    executable_.upload(batch.ids, ids_.data());
+    if (routines.rescale >= 0 && !counters_.fp8_calibrated) calibrate_fp8();
+    const int later =
+        routines.middle_pass >= 0 && pass + 1 < layout_.passes() ? routines.middle_pass : routines.later_pass;
+    launch(pass == 0 ? routines.first_pass : later);
+  }
+  launch(routines.clip);
+  if (request.meanwhile) request.meanwhile();
+
+  StepResult result;
+  executable_.download(layout_.result, &result);
+  StepOutcome outcome{
+      .loss = static_cast<float>(result.loss_sum / counted), .grad_norm = result.grad_norm, .finite = result.skip == 0};
+  outcome.updated = outcome.finite && !(request.veto && request.veto(outcome));
+  if (outcome.updated) launch(routines.update);
+  if (routines.rescale >= 0) launch(routines.rescale);
+  counters_.updates += outcome.updated ? 1 : 0;
+  counters_.loss_scale = result.loss_scale;
+  counters_.steps_at_scale = result.steps_at_scale;
+  return outcome;
+}
+
+// On the micro-batch that has just been uploaded.
+void TrainStep::calibrate_fp8() {
+  for (int round = 0; round < kFp8CalibrationRounds; ++round) {
+    executable_.run(layout_.routines.first_pass);
+    executable_.run(layout_.routines.rescale);
+  }
+  counters_.fp8_calibrated = true;
+}
+
+}  // namespace lmsmith

@@ -1,0 +1,178 @@
+#include "train/plan/fit.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "core/fail.h"
+#include "core/units.h"
+#include "train/plan/step_cost.h"
+
+namespace lmsmith {
+namespace {
+
+constexpr int64_t kSmallestHeadChunk = 128;
+
+enum class HeadSize : uint8_t { usual, quarter_of_pass, smallest };
+
+// From the smallest up: the sizes that share a step out most evenly over some number of passes.
+std::vector<int64_t> micro_batches(const StepConfig& config, bool gpu) {
+  const int64_t batch = config.batch_a_rank();
+  const int64_t most = std::clamp<int64_t>(most_rows_a_pass(gpu) / config.seq, 1, batch);
+  std::vector<int64_t> sizes;
+  for (int64_t size = 1; size <= most; ++size) {
+    const int64_t passes = ceil_div(batch, size);
+    const bool little_waste = 50 * (passes * size - batch) <= batch;
+    if (size == ceil_div(batch, passes) && little_waste) sizes.push_back(size);
+  }
+  return sizes;
+}
+
+class Search {
+ public:
+  Search(const StepConfig& config, const FitRequest& request, const Budget& budget, const Target& target)
+      : config_(config),
+        request_(request),
+        budget_(budget),
+        target_(target),
+        sizes_(request.micro_batch > 0 ? std::vector{std::min(request.micro_batch, config.batch_a_rank())}
+                                       : micro_batches(config, budget.gpu)) {
+    if (request.recompute) recomputes_ = {*request.recompute};
+    if (request.offload || !budget.gpu) offloads_ = {request.offload.value_or(Offload::none)};
+  }
+
+  std::optional<StepProgram> fastest() {
+    if (consider(sizes_.back(), HeadSize::usual, recomputes_.front(), offloads_.front())) return std::move(best_);
+    std::erase_if(offloads_, [&](Offload offload) { return !fits(leanest(offload), budget_); });
+    for (const HeadSize head : {HeadSize::usual, HeadSize::quarter_of_pass, HeadSize::smallest}) {
+      // The head's chunk changes bits, so a micro-batch that the user has fixed keeps it for as long as it can.
+      if (best_ && (request_.micro_batch > 0 || head == HeadSize::smallest)) break;
+      for (const Offload offload : offloads_) {
+        size_t fitting = 0;
+        for (const Recompute recompute : recomputes_) fitting = widen(fitting, head, recompute, offload);
+      }
+    }
+    return std::move(best_);
+  }
+
+  // The host may be too small for the leanest plan, and yet not be needed at all.
+  bool possible() const {
+    return std::ranges::any_of(offloads_, [&](Offload offload) { return fits(leanest(offload), budget_); });
+  }
+
+  StepProgram leanest() const { return leanest(offloads_.back()); }
+
+ private:
+  StepProgram leanest(Offload offload) const {
+    return build(sizes_.front(), HeadSize::smallest, recomputes_.back(), offload);
+  }
+
+  StepProgram build(int64_t micro_batch, HeadSize head, Recompute recompute, Offload offload) const {
+    const int64_t rows = micro_batch * config_.seq;
+    int64_t chunk = usual_head_chunk(config_.model, budget_.gpu);
+    if (head == HeadSize::quarter_of_pass) chunk = std::min(chunk, round_up(ceil_div(rows, 4), kSmallestHeadChunk));
+    if (head == HeadSize::smallest) chunk = kSmallestHeadChunk;
+    if (request_.head_chunk > 0) chunk = request_.head_chunk;
+    return build_step_program(config_, {micro_batch, std::min(chunk, rows), recompute, offload}, target_);
+  }
+
+  bool consider(int64_t micro_batch, HeadSize head, Recompute recompute, Offload offload) {
+    StepProgram step = build(micro_batch, head, recompute, offload);
+    if (!fits(step, budget_)) return false;
+    const double seconds = expected_seconds(step, Rates::typical(budget_.gpu, config_.precision));
+    if (!best_ || seconds < best_seconds_) {
+      best_ = std::move(step);
+      best_seconds_ = seconds;
+    }
+    return true;
+  }
+
+  // How many of the sizes fit, given that the first `fitting` do. It gallops, since few fit when memory is short.
+  size_t widen(size_t fitting, HeadSize head, Recompute recompute, Offload offload) {
+    size_t end = sizes_.size();
+    for (size_t stride = 1; fitting < end; stride *= 2) {
+      const size_t probe = fitting + std::min(stride - 1, (end - fitting) / 2);
+      if (consider(sizes_[probe], head, recompute, offload)) {
+        fitting = probe + 1;
+      } else {
+        end = probe;
+      }
+    }
+    return fitting;
+  }
+
+  const StepConfig& config_;
+  const FitRequest& request_;
+  const Budget& budget_;
+  const Target& target_;
+  std::vector<int64_t> sizes_;
+  std::vector<Recompute> recomputes_{Recompute::none, Recompute::selective, Recompute::full};
+  std::vector<Offload> offloads_{Offload::none, Offload::optimizer, Offload::all};
+  std::optional<StepProgram> best_;
+  double best_seconds_ = 0;
+};
+
+// The changes of one flag that are enough.
+std::vector<std::string> remedies(const StepConfig& config, const FitRequest& request, const Budget& budget,
+                                  const Target& target) {
+  const auto fits = [&](const StepConfig& changed, const FitRequest& asked) {
+    return Search(changed, asked, budget, target).possible();
+  };
+  std::vector<std::string> found;
+  if (const FitRequest free; fits(config, free)) {
+    if (const std::optional<StepProgram> step = Search(config, free, budget, target).fastest()) {
+      const bool only_size = !request.recompute && !request.offload && request.head_chunk == 0;
+      return {fmt::format("--micro-batch {}{}, which keeps the same batch", step->layout.strategy.micro_batch,
+                          only_size ? "" : " with no --recompute, --offload or --head-chunk")};
+    }
+  }
+  StepConfig changed = config;
+  changed.precision = Precision::bf16;
+  if (storage_type(config.precision) == DType::f32 && fits(changed, request)) found.emplace_back("--precision bf16");
+  for (const OptimizerKind leaner : {OptimizerKind::muon, OptimizerKind::sr4}) {
+    if (config.optimizer.kind != OptimizerKind::adamw) break;
+    changed = config;
+    changed.optimizer.kind = leaner;
+    if (fits(changed, request)) found.push_back(fmt::format("--opt {}", name_of(leaner)));
+  }
+  for (changed = config; config.sharing.ranks > 1 && ++changed.sharing.zero <= 2;) {
+    if (fits(changed, request)) found.push_back(fmt::format("--zero {}", changed.sharing.zero));
+  }
+  for (changed = config; changed.seq > 64;) {
+    changed.seq /= 2;
+    if (!fits(changed, request)) continue;
+    found.push_back(fmt::format("--seq {}", changed.seq));
+    break;
+  }
+  return found;
+}
+
+[[noreturn]] void refuse_to_fit(const StepConfig& config, const FitRequest& request, const Budget& budget,
+                                const Target& target) {
+  const StepProgram leanest = Search(config, request, budget, target).leanest();
+  const int64_t needed = peak_bytes(leanest, budget);
+  std::vector<std::string> ways = remedies(config, request, budget, target);
+  if (needed > budget.device && budget.from_limit) {
+    ways.push_back(fmt::format("--memory-limit {}MiB", ceil_div(needed, kMiB) + (budget.gpu ? 0 : 8)));
+  }
+  ways.emplace_back("a smaller --model, --layers or --width");
+  if (needed <= budget.device) {
+    refuse("this run fits the GPU only with {} in the host's memory, but the host has {} free; use {}",
+           format_bytes(leanest.memory.host_bytes), format_bytes(budget.host), fmt::join(ways, ", or "));
+  }
+  refuse("this run needs at least {} at micro-batch {}, but {} {}; use {}", format_bytes(needed),
+         leanest.layout.strategy.micro_batch,
+         budget.from_limit ? "--memory-limit allows" : (budget.gpu ? "the GPU has" : "this machine has"),
+         format_bytes(budget.device), fmt::join(ways, ", or "));
+}
+
+}  // namespace
+
+StepProgram fit_step(const StepConfig& config, const FitRequest& request, const Budget& budget, const Target& target) {
+  std::optional<StepProgram> step = Search(config, request, budget, target).fastest();
+  if (!step) refuse_to_fit(config, request, budget, target);
+  return std::move(*step);
+}
+
+}  // namespace lmsmith

@@ -1,0 +1,78 @@
+#include "train/plan/footprint.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "core/units.h"
+
+namespace lmsmith {
+namespace {
+
+constexpr int64_t kGraphBytesAnOp = 4096;
+
+int64_t graph_bytes(const Program& program) {
+  int64_t ops = 0;
+  for (const Routine& routine : program.routines) ops += std::ssize(routine.ops);
+  return ops * kGraphBytesAnOp;
+}
+
+}  // namespace
+
+int64_t peak_bytes(const StepProgram& step, const Budget& budget) {
+  if (budget.gpu) return budget.reserve + graph_bytes(step.program) + step.memory.device_bytes;
+  // Loading and saving hold one parameter at a time, in fp32 and in the working type.
+  int64_t largest = 0;
+  for (const Parameter& parameter : step.layout.parameters.list()) largest = std::max(largest, parameter.size());
+  return budget.reserve + step.memory.device_bytes + step.memory.host_bytes + largest * size_of(DType::f32);
+}
+
+bool fits(const StepProgram& step, const Budget& budget) {
+  return peak_bytes(step, budget) <= budget.device && (!budget.gpu || step.memory.host_bytes <= budget.host);
+}
+
+std::vector<std::string> strategy_names(const StepLayout& layout) {
+  const Strategy& strategy = layout.strategy;
+  std::vector<std::string> names;
+  if (layout.passes() > 1) names.emplace_back("gradient accumulation");
+  if (strategy.head_chunk < layout.batch.rows()) names.emplace_back("chunked head");
+  if (strategy.recompute == Recompute::selective) names.emplace_back("selective recomputation");
+  if (strategy.recompute == Recompute::full) names.emplace_back("full recomputation");
+  if (strategy.offload != Offload::none) names.emplace_back("optimizer state offloaded to the host");
+  if (strategy.offload == Offload::all && layout.parameters.master != layout.parameters.working) {
+    names.emplace_back("master weights offloaded to the host");
+  }
+  if (layout.config.sharing.zero >= 1) names.emplace_back("optimizer state sharded");
+  if (layout.config.sharing.zero >= 2) names.emplace_back("gradients sharded");
+  return names;
+}
+
+int64_t optimizer_bytes(const StepProgram& step) {
+  int64_t bytes = 0;
+  for (const Buffer& buffer : step.program.buffers) bytes += buffer.purpose == Purpose::optimizer ? buffer.bytes : 0;
+  return bytes;
+}
+
+std::string describe_plan(const StepProgram& step, const Budget& budget) {
+  const MemoryPlan& memory = step.memory;
+  const StepLayout& layout = step.layout;
+  const auto bytes = [&](Purpose purpose) { return format_bytes(memory.bytes_for(purpose)); };
+  const int64_t peak = peak_bytes(step, budget);
+  const int64_t rest = peak - memory.device_bytes - (budget.gpu ? 0 : memory.host_bytes);
+
+  std::vector<std::string> plan = strategy_names(layout);
+  plan.insert(plan.begin(),
+              fmt::format("{} of {}", counted(layout.passes(), "micro-batch", "es"), layout.strategy.micro_batch));
+  if (layout.config.sharing.ranks > 1) plan.front() += fmt::format(" on each of {} ranks", layout.config.sharing.ranks);
+  return fmt::format(
+      "plan       {}\n"
+      "memory     {} of {}{}\n"
+      "           weights {}, gradients {}, optimizer {}, activations {}, {} reserve {}",
+      fmt::join(plan, ", "), format_bytes(peak), format_bytes(budget.device),
+      memory.host_bytes > 0 ? fmt::format(", and {} on the host", format_bytes(memory.host_bytes)) : "",
+      bytes(Purpose::weights), bytes(Purpose::gradients), bytes(Purpose::optimizer),
+      format_bytes(memory.bytes_for(Purpose::activations) + memory.bytes_for(Purpose::state)),
+      budget.assumed ? "assumed" : "measured", format_bytes(rest));
+}
+
+}  // namespace lmsmith

@@ -1,2 +1,0 @@
-lmsmith_tests(engine USES engine)
-add_subdirectory(llmc)

@@ -1,1 +1,0 @@
-lmsmith_tests(llmc USES engine)

@@ -1,0 +1,262 @@
+// The engine's parts, below the command line.
+#include <cmath>
+#include <numeric>
+
+#include "backends/open.h"
+#include "infer/generator.h"
+#include "infer/inference.h"
+#include "support/testing.h"
+#include "train/checkpoint/checkpoint.h"
+#include "train/config/defaults.h"
+#include "train/config/settings.h"
+#include "train/log/monitor.h"
+#include "train/loop/train_step.h"
+#include "train/plan/fit.h"
+
+namespace lmsmith {
+namespace {
+
+using testing::HasSubstr;
+
+ModelConfig tiny(const std::string& family) {
+  return completed({.family = family, .layers = 2, .width = 16, .vocab = 50, .context = 40, .heads = 2});
+}
+
+// Unlike the initial ones, these leave no layer at zero.
+void lively_weights(const Parameter& parameter, float* values) {
+  for (int64_t i = 0; i < parameter.size(); ++i)
+    values[i] = 0.4F * std::sin(static_cast<float>(i * i % 1009 + parameter.id));
+}
+
+float loss_of(std::span<const float> logits, Token target) {
+  double sum = 0;
+  for (const float logit : logits) sum += std::exp(logit);
+  return static_cast<float>(std::log(sum)) - logits[target];
+}
+
+void expect_decoding_to_match_scoring(const std::string& name) {
+  const Device device = open_device({.device = name, .threads = 1, .precision = "fp32"});
+  std::vector<Token> text(62);
+  for (size_t i = 0; i < text.size(); ++i) text[i] = static_cast<Token>(i * i % 47);
+  for (const char* family : {"gpt2", "llama", "speedrun"}) {
+    Inference inference(device, tiny(family), lively_weights, {.length = 40, .sequences = 1, .capacity = 40});
+    const auto losses_from = [&](int64_t first) {
+      std::copy_n(text.begin() + first, 40, inference.scorer().inputs().begin());
+      std::copy_n(text.begin() + first + 1, 40, inference.scorer().targets().begin());
+      const std::span<const float> losses = inference.scorer().run();
+      return std::vector(losses.begin(), losses.end());
+    };
+    Decoder& decoder = inference.decoder();
+    const auto decoded = [&](size_t from, size_t to) {
+      return loss_of(decoder.read(std::span(text).subspan(from, to - from)), text[to]);
+    };
+    EXPECT_NEAR(decoded(0, 23), losses_from(0)[22], 1e-4) << family;
+    for (size_t at = 23; at < 40; ++at) EXPECT_NEAR(decoded(at, at + 1), losses_from(0)[at], 1e-4) << family;
+    EXPECT_FALSE(decoder.has_slid());
+    EXPECT_NEAR(decoded(40, 41), losses_from(21)[19], 1e-4) << family << " keeps the newer half";
+    decoder.reset();
+    EXPECT_NEAR(decoded(0, 60), losses_from(20)[39], 1e-4) << family << " reads the end of a long prompt";
+  }
+}
+
+TEST(Decoder, MatchesScoringOnTheReference) { expect_decoding_to_match_scoring("reference"); }
+TEST(Decoder, MatchesScoringOnTheCpu) { expect_decoding_to_match_scoring("cpu"); }
+TEST(Decoder, MatchesScoringOnCuda) {
+  if (!has_gpu()) GTEST_SKIP() << "there is no GPU";
+  expect_decoding_to_match_scoring("cuda");
+}
+
+TEST(Sampling, DrawsInProportionWithinTheLimits) {
+  const std::vector logits{std::log(0.1F), std::log(0.4F), std::log(0.2F), std::log(0.3F)};
+  const std::pair<Sampling, std::vector<double>> cases[] = {
+      {{.temperature = 1, .top_p = 1}, {0.1, 0.4, 0.2, 0.3}},
+      {{.temperature = 0.5, .top_p = 1}, {1. / 30, 16. / 30, 4. / 30, 9. / 30}},
+      {{.temperature = 1, .top_k = 2, .top_p = 1}, {0, 4. / 7, 0, 3. / 7}},
+      {{.temperature = 1, .top_p = 0.8}, {0, 4. / 9, 2. / 9, 3. / 9}},
+      {{.temperature = 0}, {0, 1, 0, 0}},
+  };
+  for (const auto& [sampling, wanted] : cases) {
+    std::vector<double> shares(4);
+    for (int i = 0; i < 1000; ++i) shares[sample(logits, sampling, (i + 0.5) / 1000)] += 1e-3;
+    EXPECT_THAT(shares, testing::Pointwise(testing::DoubleNear(2e-3), wanted));
+  }
+  EXPECT_THROW(sample(std::vector{0.0F, NAN}, {}, 0.5), Error);
+}
+
+TEST(TrainStep, AVetoLeavesTheWeightsAndTheCountAlone) {
+  const std::unique_ptr<Backend> backend = open_backend("reference");
+  TrainStep step(*backend, fit_step({.model = tiny("gpt2"), .seq = 4, .batch = 2}, {}, *backend));
+  step.load(lively_weights);
+  const auto loss_with = [&](bool veto) {
+    return step
+        .run({.rate = 0.01,
+              .counted_tokens = 8,
+              .fill =
+                  [](int64_t, std::span<Token> inputs, std::span<Token> targets) {
+                    std::iota(inputs.begin(), inputs.end(), 0);
+                    std::iota(targets.begin(), targets.end(), 1);
+                  },
+              .veto = [&](const StepOutcome& outcome) { return veto && outcome.grad_norm > 0; }})
+        .loss;
+  };
+  const float first = loss_with(true);
+  EXPECT_EQ(step.counters().updates, 0);
+  EXPECT_EQ(loss_with(false), first);
+  EXPECT_LT(loss_with(false), first);
+  EXPECT_EQ(step.counters().updates, 2);
+}
+
+StepConfig preset(const char* name, Precision precision, int64_t batch) {
+  return {.model = completed(named_model(name)), .precision = precision, .seq = 1024, .batch = batch};
+}
+
+TEST(Fit, SmallCardsHoldThePresets) {
+  const std::pair<StepConfig, int64_t> cases[] = {{preset("gpt2-124m", Precision::fp32, 4), 4},
+                                                  {preset("gpt2-124m", Precision::bf16, 512), 3},
+                                                  {preset("gpt2-774m", Precision::bf16, 256), 7},
+                                                  {preset("gpt2-1558m", Precision::bf16, 256), 11}};
+  for (const auto& [config, gibibytes] : cases) {
+    const Budget budget = Budget::of_another_gpu(gibibytes * kGiB, nullptr);
+    const StepProgram step = fit_step(config, {}, budget, *assumed_cuda_target());
+    EXPECT_LE(step.memory.device_bytes + budget.reserve, gibibytes * kGiB);
+  }
+}
+
+// On an H100, 48 such layers took 39 MiB beyond their buffers, and one layer 4.
+TEST(Fit, ADeepModelKeepsRoomForItsGraphs) {
+  const Budget budget = Budget::of_another_gpu(8 * kGiB, nullptr);
+  const auto for_graphs = [&](int64_t layers) {
+    const StepConfig config{.model = completed({"rwkvx", layers, 64, 256, 64}), .seq = 64, .batch = 2};
+    const StepProgram step = build_step_program(config, {1, 64}, *assumed_cuda_target());
+    return peak_bytes(step, budget) - budget.reserve - step.memory.device_bytes;
+  };
+  EXPECT_LT(for_graphs(2), 4 * kMiB);
+  EXPECT_GT(for_graphs(48), 20 * kMiB);
+}
+
+TEST(Fit, SavesNothingWhereThereIsRoom) {
+  const Budget budget = Budget::of_another_gpu(80 * kGiB, nullptr);
+  for (const auto& [batch, micro_batch] : {std::pair(512, 64), {100, 50}, {67, 34}, {3, 3}}) {
+    const Strategy chosen = fit_step(preset("gpt2-124m", Precision::bf16, batch), {}, budget, Target()).layout.strategy;
+    EXPECT_EQ(chosen.micro_batch, micro_batch);
+    EXPECT_EQ(chosen.recompute, Recompute::none);
+    EXPECT_EQ(chosen.offload, Offload::none);
+  }
+}
+
+TEST(Fit, EachLevelOfRecomputationKeepsLess) {
+  for (const char* family : {"gpt2", "llama", "speedrun"}) {
+    const StepConfig config{.model = completed({family, 24, 256, 256, 512}), .seq = 512, .batch = 8};
+    const auto bytes = [&](Recompute level) {
+      return build_step_program(config, {8, 512, level}, *assumed_cuda_target()).memory.bytes_for(Purpose::activations);
+    };
+    EXPECT_LT(bytes(Recompute::selective), bytes(Recompute::none) * 3 / 4) << family;
+    EXPECT_LT(bytes(Recompute::full), bytes(Recompute::none) / 5) << family;
+  }
+}
+
+TEST(Fit, ARefusalNamesWhatWouldFit) {
+  const StepConfig config = preset("gpt2-124m", Precision::fp32, 4);
+  Budget budget = Budget::of_another_gpu(1600 * kMiB, nullptr);
+  const auto fit = [&] { fit_step(config, {}, budget, Target()); };
+  EXPECT_THAT(fit, Refuses("needs at least", "1.56 GiB", "--precision bf16", "--memory-limit"));
+  budget.device = 2200 * kMiB;
+  budget.host = 100 * kMiB;
+  EXPECT_THAT(fit, Refuses("host has 100", "--opt sr4"));
+}
+
+TEST(Defaults, GrowWithTheDataAndTheDevice) {
+  const auto width_for = [](bool gpu, int64_t vocab, int64_t tokens) {
+    return choose_model({}, {gpu, vocab, tokens}).width;
+  };
+  EXPECT_LT(width_for(true, 256, 10'000), width_for(true, 256, 1'000'000));
+  EXPECT_LT(width_for(true, 256, 1'000'000), width_for(true, 256, 100'000'000));
+  EXPECT_LT(width_for(false, 50257, 10'000'000'000), width_for(true, 50257, 10'000'000'000));
+}
+
+TEST(Defaults, Gpt2KeepsItsOwnRecipeAndTheOptimizerChangesNoSize) {
+  const Situation situation{.gpu = true, .vocab = 50257, .tokens = 100'000'000};
+  const auto resolved = [&](TrainOptions options) {
+    const ModelConfig model = choose_model(options, situation);
+    options.seq = model.context;
+    options.qk_norm = model.qk_norm;
+    choose_training(options, model, situation, situation.tokens / model.context);
+    return options;
+  };
+  const TrainOptions gpt2 = resolved({.model = "gpt2-124m"});
+  EXPECT_EQ(std::tie(gpt2.opt, gpt2.schedule, gpt2.lr, gpt2.weight_decay), std::tuple("adamw", "cosine", 6e-4, 0.1));
+  const TrainOptions usual = resolved({});
+  EXPECT_EQ(std::tie(usual.opt, usual.schedule, usual.qk_norm), std::tuple("muon", "trapezoid", true));
+  const TrainOptions adamw = resolved({.opt = "adamw"});
+  EXPECT_EQ(std::tie(adamw.batch, adamw.seq, adamw.steps), std::tie(usual.batch, usual.seq, usual.steps));
+}
+
+TEST(ConfigFile, ReadsWhatItWritesAndWhatEditorsSave) {
+  const TempFolder folder;
+  const TrainOptions options{
+      .data = {"é \"a\"\\\n.txt", "b"}, .raw = true, .steps = 7, .lr = 1e30, .clip = 1e-20, .seed = INT64_MAX};
+  const std::string text = config_file_text(options);
+  const TrainOptions back = read_config_file(folder.write("a.toml", text));
+  EXPECT_EQ(back.data, options.data);
+  EXPECT_EQ(config_file_text(back), text);
+
+  const TrainOptions saved = read_config_file(
+      folder.write("b.TOML", "\xEF\xBB\xBF# note\r\n\r\ndata = 'x y'\r\nmicro_batch = 2\r\ntokens = 1e9"));
+  EXPECT_EQ(saved.data, std::vector<std::string>{"x y"});
+  EXPECT_EQ(saved.micro_batch, 2);
+  EXPECT_EQ(saved.tokens, 1'000'000'000);
+}
+
+TEST(ConfigFile, RefusesFaultsByLine) {
+  const TempFolder folder;
+  std::string dotted;
+  for (int i = 0; i < 100'000; ++i) dotted += "a.";
+  const std::pair<std::string, const char*> cases[] = {
+      {"steps = 1\nsteps = 2", "line 2"},
+      {"\n\nlr = \"fast\"", "line 3: lr takes a number"},
+      {"lr = nan", "takes a number"},
+      {"steps = 1.5", "whole number"},
+      {"batch = -1", "line 1: --batch is -1"},
+      {"data = [1]", "path"},
+      {"[train]\nsteps = 1", "in no section"},
+      {"val-every = 1\nval_every = 2", "twice"},
+      {"[[[steps]]]", "line 1 is not TOML"},
+      {"model = gpt2", "line 1 is not TOML"},
+      {"données = 1", "line 1 is not TOML"},
+      {"steps = 1é", "line 1 is not TOML"},
+      {"\"шаги\" = 1", "шаги is not a setting"},
+      {"data = テキスト", "line 1 is not TOML"},
+      {std::string("\xFF\xFEs\0", 4), "UTF-16"},
+      {"data = " + std::string(100'000, '['), "line 1"},
+      {dotted + "a = 1", "nested"},
+  };
+  for (const auto& [text, cause] : cases) {
+    const fs::path path = folder.write("bad.toml", text);
+    EXPECT_THAT([&] { read_config_file(path); }, Refuses("bad.toml", cause));
+  }
+}
+
+TEST(Progress, ComesBackAndRefusesWhatAFieldCannotHold) {
+  const TempFolder folder;
+  save_progress(folder.path(), {.step = 7, .loss = 0.1, .data_fingerprint = UINT64_MAX});
+  const Progress back = load_progress(folder.path());
+  EXPECT_EQ(std::tie(back.step, back.loss, back.val_loss, back.data_fingerprint),
+            std::tuple(7, 0.1, std::nullopt, UINT64_MAX));
+  const std::string text = read_file(folder / "progress.json");
+  for (const char* step : {"-7", "7.5", "1e30", "9223372036854775808", "null", "\"7\""}) {
+    folder.write("progress.json", std::string(text).replace(text.find("\"step\": 7") + 8, 1, step));
+    EXPECT_THAT([&] { load_progress(folder.path()); }, Refuses("progress.json", "\"step\"")) << step;
+  }
+}
+
+TEST(Monitor, WarnsOnlyOfStepsFarSlowerThanExpected) {
+  const Pace pace{.expected_seconds = 0.5, .gpu = true};
+  EXPECT_FALSE(slowness_warning(pace, 1.5));
+  EXPECT_THAT(slowness_warning(pace, 49).value_or(""),
+              testing::AllOf(HasSubstr("98 times"), HasSubstr("--memory-limit")));
+}
+
+TEST(Monitor, SamplesCannotControlTheTerminal) { EXPECT_EQ(printable("é\x1B[2J\xFF\r\n"), "é\uFFFD[2J\uFFFD\n"); }
+
+}  // namespace
+}  // namespace lmsmith

@@ -4,6 +4,7 @@ project(lmsmith VERSION 0.1.0 DESCRIPTION "Trains language models from raw text"
 option(LMSMITH_CUDA "Build the CUDA back end where a toolkit is found" ON)
 option(LMSMITH_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(LMSMITH_WERROR "Treat warnings as errors" OFF)
+option(LMSMITH_UNITY "Compile each folder as one unit; OFF gives editors a command for each file" ON)
 option(LMSMITH_FUZZ "Build the fuzzers; tests/fuzz/run sets what they need" OFF)
 set(LMSMITH_SANITIZE "" CACHE STRING "Sanitizers for host code, such as address,undefined")
 

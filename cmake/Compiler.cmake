@@ -14,6 +14,12 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 add_compile_options($<$<CONFIG:>:-O2>) # inside a project that names no build type
 
+if(PROJECT_IS_TOP_LEVEL) # with GNU ld, linking the test programs takes longer than many a rebuild
+  include(CheckLinkerFlag)
+  check_linker_flag(CXX -fuse-ld=lld LMSMITH_HAVE_LLD)
+  add_link_options($<$<BOOL:${LMSMITH_HAVE_LLD}>:-fuse-ld=lld>)
+endif()
+
 find_program(LMSMITH_CCACHE ccache)
 if(LMSMITH_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   # Relative paths let checkouts in different folders share one cache.

@@ -10,6 +10,7 @@ function(lmsmith_tests name)
   cmake_parse_arguments(arg "" "" "USES" ${ARGN})
   file(GLOB sources CONFIGURE_DEPENDS *.cpp)
   add_executable(${name}_tests ${sources})
+  lmsmith_compile_by_folder(${name}_tests)
   list(TRANSFORM arg_USES PREPEND lmsmith_)
   target_link_libraries(${name}_tests PRIVATE lmsmith_test_support ${arg_USES})
   target_compile_options(${name}_tests PRIVATE -O0) # GoogleTest's macros take three times as long to optimise

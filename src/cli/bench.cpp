@@ -76,7 +76,7 @@ void measure(dist::Ranks& ranks, const TrainOptions& options, int64_t steps, boo
       format_bytes(peak), format_bytes(benchmark.planned_bytes()), format_bytes(os::peak_resident_bytes())));
 }
 
-int run(Flags& flags) {
+int bench_command(Flags& flags) {
   const Stopwatch launch;
   int64_t steps = 10;
   bool json = false;
@@ -92,11 +92,11 @@ int run(Flags& flags) {
   return 0;
 }
 
-const Registration kRegistration({.name = "bench",
+const Registration kBenchCommand({.name = "bench",
                                   .topic = Topic::machine,
                                   .summary = "Time whole training steps on random tokens",
                                   .example = "lmsmith bench --model gpt2-124m --seq 1024 --batch 512",
-                                  .run = run});
+                                  .run = bench_command});
 
 }  // namespace
 }  // namespace lmsmith

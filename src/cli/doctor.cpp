@@ -113,7 +113,7 @@ SelfTest run_self_test(const DeviceOptions& options, const std::string& filter, 
   return test;
 }
 
-int run(Flags& flags) {
+int doctor_command(Flags& flags) {
   bool json = false, self_test = false, verbose = false;
   std::string filter;
   DeviceOptions device;
@@ -148,12 +148,12 @@ int run(Flags& flags) {
   return 0;
 }
 
-const Registration kRegistration(
+const Registration kDoctorCommand(
     {.name = "doctor",
      .topic = Topic::machine,
      .summary = "Say what this machine can do, and how to mend what it cannot",
      .example = "lmsmith doctor\nlmsmith doctor --self-test --device cuda --filter attention",
-     .run = run});
+     .run = doctor_command});
 
 }  // namespace
 }  // namespace lmsmith

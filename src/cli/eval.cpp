@@ -13,7 +13,7 @@
 namespace lmsmith {
 namespace {
 
-struct Request {
+struct EvalRequest {
   std::string model;
   DataOptions data;
   std::string part;
@@ -25,8 +25,8 @@ struct Request {
   bool json = false;
 };
 
-Request parse(Flags& flags) {
-  Request r;
+EvalRequest parse_eval(Flags& flags) {
+  EvalRequest r;
   add_model_argument(flags, r.model);
   flags.add("--data DATA", r.data.data, "text, JSON Lines or token shards to measure the loss on");
   flags.add("--hellaswag FILE", r.choices, "multiple-choice items, as JSON Lines or llm.c's .bin");
@@ -52,7 +52,7 @@ Request parse(Flags& flags) {
 // Positions past the longest text would only hold padding.
 int64_t length_for(int64_t longest, int64_t seq) { return std::min(round_up(longest, 16), seq); }
 
-InferenceShape shape_for(const Request& request, int64_t length, int64_t sequences) {
+InferenceShape shape_for(const EvalRequest& request, int64_t length, int64_t sequences) {
   return {length, std::min(request.batch.value_or(sequences), sequences), request.batch.has_value()};
 }
 
@@ -63,7 +63,8 @@ OnProgress shown_on(ProgressBar& bar) {
   };
 }
 
-Score measure_text(const Request& request, const Device& device, const Model& model, const Dataset& data, int64_t seq) {
+Score measure_text(const EvalRequest& request, const Device& device, const Model& model, const Dataset& data,
+                   int64_t seq) {
   const int64_t length = length_for(data.examples() > 0 ? data.longest_example() : data.tokens(), seq);
   const EvalLoader loader(data, length, model.config.vocab, request.max_tokens);
   if (loader.sequences() == 0) refuse("--data has {} token(s), and none to predict; give more text", data.tokens());
@@ -74,7 +75,7 @@ Score measure_text(const Request& request, const Device& device, const Model& mo
   return score;
 }
 
-ChoiceScore measure_choices(const Request& request, const Device& device, const Model& model,
+ChoiceScore measure_choices(const EvalRequest& request, const Device& device, const Model& model,
                             const std::vector<ChoiceItem>& items, int64_t seq) {
   int64_t longest = 1;
   int64_t rows = 0;
@@ -89,8 +90,8 @@ ChoiceScore measure_choices(const Request& request, const Device& device, const 
   return score_choices(inference.scorer(), items, shown_on(bar));
 }
 
-int run(Flags& flags) {
-  const Request request = parse(flags);
+int eval_command(Flags& flags) {
+  const EvalRequest request = parse_eval(flags);
   const Device device = open_device(request.device);
   const Model model = load_model(request.model);
   const int64_t seq = request.seq.value_or(model.config.context);
@@ -130,12 +131,12 @@ int run(Flags& flags) {
   return 0;
 }
 
-const Registration kRegistration({.name = "eval",
-                                  .topic = Topic::models,
-                                  .summary = "Measure a model's loss on text, or its accuracy on multiple choice",
-                                  .example = "lmsmith eval runs/notes --data more-notes.txt\n"
-                                             "lmsmith eval openai-community/gpt2 --hellaswag hellaswag_val.jsonl",
-                                  .run = run});
+const Registration kEvalCommand({.name = "eval",
+                                 .topic = Topic::models,
+                                 .summary = "Measure a model's loss on text, or its accuracy on multiple choice",
+                                 .example = "lmsmith eval runs/notes --data more-notes.txt\n"
+                                            "lmsmith eval openai-community/gpt2 --hellaswag hellaswag_val.jsonl",
+                                 .run = eval_command});
 
 }  // namespace
 }  // namespace lmsmith

@@ -13,7 +13,7 @@ namespace {
 
 constexpr std::array kTypeNames{"fp32", "bf16", "fp16"};  // in the order of DType
 
-int run(Flags& flags) {
+int export_command(Flags& flags) {
   std::string spec, format, out, tokenizer;
   std::string dtype = "fp32";
   bool json = false;
@@ -44,12 +44,12 @@ int run(Flags& flags) {
   return 0;
 }
 
-const Registration kRegistration({.name = "export",
-                                  .topic = Topic::models,
-                                  .summary = "Write a model for Transformers, llama.cpp, llm.c or RWKV-LM",
-                                  .example = "lmsmith export runs/notes --format hf --out notes-hf\n"
-                                             "lmsmith export runs/notes --format gguf --dtype fp16 --out notes.gguf",
-                                  .run = run});
+const Registration kExportCommand({.name = "export",
+                                   .topic = Topic::models,
+                                   .summary = "Write a model for Transformers, llama.cpp, llm.c or RWKV-LM",
+                                   .example = "lmsmith export runs/notes --format hf --out notes-hf\n"
+                                              "lmsmith export runs/notes --format gguf --dtype fp16 --out notes.gguf",
+                                   .run = export_command});
 
 }  // namespace
 }  // namespace lmsmith

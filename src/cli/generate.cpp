@@ -17,7 +17,7 @@
 namespace lmsmith {
 namespace {
 
-struct Request {
+struct GenerateRequest {
   std::string model;
   std::string prompt;
   std::optional<std::string> system, tokenizer;
@@ -29,8 +29,8 @@ struct Request {
   bool json = false;
 };
 
-Request parse(Flags& flags) {
-  Request r{.sampling = {.seed = std::random_device()()}};
+GenerateRequest parse_generate(Flags& flags) {
+  GenerateRequest r{.sampling = {.seed = std::random_device()()}};
   add_model_argument(flags, r.model);
   flags.add("--prompt TEXT", r.prompt, "the text to continue (default: none, which starts a document)");
   flags.add("--chat", r.chat, "reply to the prompt, through the model's chat template");
@@ -52,7 +52,7 @@ Request parse(Flags& flags) {
   return r;
 }
 
-Tokenizer tokenizer_for(const Request& request, const Model& model) {
+Tokenizer tokenizer_for(const GenerateRequest& request, const Model& model) {
   Tokenizer tokenizer = request.tokenizer ? Tokenizer::load(*request.tokenizer) : model.tokenizer.with_files();
   if (!tokenizer.can_decode()) {
     refuse("{} has no tokenizer, so its ids have no text; give the one that made its data with --tokenizer",
@@ -65,7 +65,7 @@ Tokenizer tokenizer_for(const Request& request, const Model& model) {
   return tokenizer.for_chat();
 }
 
-std::vector<Token> prompt_for(const Request& request, const Tokenizer& tokenizer) {
+std::vector<Token> prompt_for(const GenerateRequest& request, const Tokenizer& tokenizer) {
   const Special special = request.allow_special ? Special::allowed : Special::as_text;
   if (!request.chat)
     return request.prompt.empty() ? std::vector<Token>{} : tokenizer.encode_prompt(request.prompt, special);
@@ -75,13 +75,13 @@ std::vector<Token> prompt_for(const Request& request, const Tokenizer& tokenizer
 }
 
 // On a terminal the prompt comes before the continuation; a pipe gets the continuation alone.
-void echo_prompt(const Request& request) {
+void echo_prompt(const GenerateRequest& request) {
   if (!request.json && !request.chat && os::terminal_columns() > 0)
     std::fwrite(request.prompt.data(), 1, request.prompt.size(), stderr);
 }
 
-int run(Flags& flags) {
-  const Request request = parse(flags);
+int generate_command(Flags& flags) {
+  const GenerateRequest request = parse_generate(flags);
   const Device device = open_device(request.device);
   const Model model = load_model(request.model);
   const Tokenizer tokenizer = tokenizer_for(request, model);
@@ -121,12 +121,12 @@ int run(Flags& flags) {
   return 0;
 }
 
-const Registration kRegistration({.name = "generate",
-                                  .topic = Topic::models,
-                                  .summary = "Continue a prompt, or reply to it",
-                                  .example = "lmsmith generate runs/notes --prompt \"Once upon\"\n"
-                                             "lmsmith generate tuned --chat --prompt \"What is a token?\"",
-                                  .run = run});
+const Registration kGenerateCommand({.name = "generate",
+                                     .topic = Topic::models,
+                                     .summary = "Continue a prompt, or reply to it",
+                                     .example = "lmsmith generate runs/notes --prompt \"Once upon\"\n"
+                                                "lmsmith generate tuned --chat --prompt \"What is a token?\"",
+                                     .run = generate_command});
 
 }  // namespace
 }  // namespace lmsmith

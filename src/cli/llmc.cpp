@@ -97,7 +97,7 @@ void print_line(std::string_view line) try { print_result(line); } catch (const 
   if (os::StopSignals::request() == os::StopRequest::none) throw;
 }
 
-int run(Flags& command_line) {
+int llmc_command(Flags& command_line) {
   llmc::Options options;
   int64_t threads = 0;
   const std::vector<Flag> flags = flags_of(options, threads);
@@ -124,8 +124,8 @@ int run(Flags& command_line) {
   return stop == os::StopRequest::interrupt ? kInterrupted : kTryAgain;
 }
 
-const Registration kRegistration(
-    {.name = "llmc", .topic = Topic::training, .summary = kSummary, .example = kExample, .run = run});
+const Registration kLlmcCommand(
+    {.name = "llmc", .topic = Topic::training, .summary = kSummary, .example = kExample, .run = llmc_command});
 
 }  // namespace
 }  // namespace lmsmith

@@ -12,7 +12,7 @@
 namespace lmsmith {
 namespace {
 
-int run(Flags& flags) {
+int prepare_command(Flags& flags) {
   DataOptions options;
   std::string name;
   fs::path out;
@@ -46,13 +46,13 @@ int run(Flags& flags) {
   return 0;
 }
 
-const Registration kRegistration(
+const Registration kPrepareCommand(
     {.name = "prepare",
      .topic = Topic::data,
      .summary = "Tokenise text into shards",
      .example = "lmsmith prepare corpus/ --tokenizer gpt2 --out shards\n"
                 "xzcat dump.jsonl.xz | lmsmith prepare - --tokenizer tokenizer.json --out shards",
-     .run = run});
+     .run = prepare_command});
 
 }  // namespace
 }  // namespace lmsmith

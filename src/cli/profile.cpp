@@ -68,7 +68,7 @@ Json json_of(const std::vector<OpTime>& calls, const Ceilings& ceilings, const D
           {"device", device.backend->info().name}};
 }
 
-int run(Flags& flags) {
+int profile_command(Flags& flags) {
   int64_t steps = 3;
   std::optional<fs::path> trace_path;
   bool once = false;
@@ -104,13 +104,13 @@ int run(Flags& flags) {
   return 0;
 }
 
-const Registration kRegistration(
+const Registration kProfileCommand(
     {.name = "profile",
      .topic = Topic::machine,
      .summary = "Show each op's time in a training step beside its floor",
      .example = "lmsmith profile --model gpt2-124m --batch 64 --trace step.json\n"
                 "ncu --profile-from-start off lmsmith profile --once --layers 1 --batch 24",
-     .run = run});
+     .run = profile_command});
 
 }  // namespace
 }  // namespace lmsmith

@@ -9,7 +9,7 @@
 namespace lmsmith {
 namespace {
 
-int run(Flags& flags) {
+int report_command(Flags& flags) {
   std::vector<std::string> folders;
   fs::path out = "report.html";
   bool json = false;
@@ -34,11 +34,11 @@ int run(Flags& flags) {
   return 0;
 }
 
-const Registration kRegistration({.name = "report",
-                                  .topic = Topic::training,
-                                  .summary = "Plot and compare runs on one self-contained HTML page",
-                                  .example = "lmsmith report runs/adamw runs/muon --out report.html",
-                                  .run = run});
+const Registration kReportCommand({.name = "report",
+                                   .topic = Topic::training,
+                                   .summary = "Plot and compare runs on one self-contained HTML page",
+                                   .example = "lmsmith report runs/adamw runs/muon --out report.html",
+                                   .run = report_command});
 
 }  // namespace
 }  // namespace lmsmith

@@ -52,7 +52,7 @@ void print_text(const fs::path& path, const Tokenizer& tokenizer, bool json) {
   json ? print_json({{"text", text}}) : print_result(text);
 }
 
-int run(Flags& flags) {
+int tokenize_command(Flags& flags) {
   DataOptions options;
   fs::path file = "-";
   std::string name;
@@ -72,12 +72,12 @@ int run(Flags& flags) {
   return 0;
 }
 
-const Registration kRegistration({.name = "tokenize",
-                                  .topic = Topic::data,
-                                  .summary = "Print the token ids of a text, or the text of ids",
-                                  .example = "lmsmith tokenize --tokenizer gpt2 notes.txt\n"
-                                             "echo 15496 11 995 0 | lmsmith tokenize --tokenizer gpt2 --decode",
-                                  .run = run});
+const Registration kTokenizeCommand({.name = "tokenize",
+                                     .topic = Topic::data,
+                                     .summary = "Print the token ids of a text, or the text of ids",
+                                     .example = "lmsmith tokenize --tokenizer gpt2 notes.txt\n"
+                                                "echo 15496 11 995 0 | lmsmith tokenize --tokenizer gpt2 --decode",
+                                     .run = tokenize_command});
 
 }  // namespace
 }  // namespace lmsmith

@@ -82,7 +82,7 @@ void show_result(const TrainResult& result, const std::string& out, bool json) {
   if (finished) suggest_generating(result, out);
 }
 
-int run(Flags& flags) {
+int train_command(Flags& flags) {
   bool dry_run = false;
   bool json = false;
   flags.add("--dry-run", dry_run, "print the plan and write nothing");
@@ -101,13 +101,13 @@ int run(Flags& flags) {
   return result.ending == Ending::terminated ? kTryAgain : 0;
 }
 
-const Registration kRegistration(
+const Registration kTrainCommand(
     {.name = "train",
      .topic = Topic::training,
      .summary = "Train a model, fine-tune one, or resume a run",
      .example = "lmsmith train --data notes.txt --out runs/notes\n"
                 "lmsmith train --init openai-community/gpt2 --data chats.jsonl --out tuned",
-     .run = run});
+     .run = train_command});
 
 }  // namespace
 }  // namespace lmsmith

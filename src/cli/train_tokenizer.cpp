@@ -8,7 +8,7 @@
 namespace lmsmith {
 namespace {
 
-int run(Flags& flags) {
+int train_tokenizer_command(Flags& flags) {
   DataOptions options;
   int64_t vocab = 0;
   fs::path out;
@@ -37,11 +37,12 @@ int run(Flags& flags) {
   return 0;
 }
 
-const Registration kRegistration({.name = "train-tokenizer",
-                                  .topic = Topic::data,
-                                  .summary = "Learn a byte-level BPE from text",
-                                  .example = "lmsmith train-tokenizer corpus/ --vocab 8192 --out tokenizer.json",
-                                  .run = run});
+const Registration kTrainTokenizerCommand(
+    {.name = "train-tokenizer",
+     .topic = Topic::data,
+     .summary = "Learn a byte-level BPE from text",
+     .example = "lmsmith train-tokenizer corpus/ --vocab 8192 --out tokenizer.json",
+     .run = train_tokenizer_command});
 
 }  // namespace
 }  // namespace lmsmith

@@ -6,12 +6,12 @@
 #include <optional>
 
 #include "core/fail.h"
+#include "core/hash.h"
 #include "data/shard_format.h"
 #include "io/log.h"
 #include "platform/cache_folders.h"
 #include "platform/os.h"
 #include "platform/random_access_file.h"
-#include "tokenizer/hash.h"
 #include "tokenizer/state.h"
 
 namespace lmsmith {

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "core/fail.h"
+#include "core/hash.h"
 #include "core/portable.h"
 #include "data/dataset_state.h"
-#include "tokenizer/hash.h"
 
 namespace lmsmith {
 namespace {

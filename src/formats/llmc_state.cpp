@@ -14,12 +14,12 @@ namespace lmsmith {
 namespace {
 
 constexpr int32_t kOnlyVersion = 1;
-constexpr int64_t kFloat = sizeof(float);
+constexpr int64_t kFloatBytes = sizeof(float);
 // llm.c seeds its stochastic rounding from the file. lmsmith rounds to nearest, and stores the seed of a new run.
 constexpr int32_t kRoundingSeed = 13371337;
 
 // Places in BinHeader::values, which are llm.c's slots less 2.
-enum Slot : uint8_t {
+enum StateSlot : uint8_t {
   kRanks = 0,
   kRank = 1,
   kHasMaster = 2,
@@ -34,7 +34,7 @@ using Slots = decltype(BinHeader::values);
 
 static_assert(sizeof(Twister) == 2520);
 
-int64_t wide_slot(const Slots& header, Slot slot) {
+int64_t wide_slot(const Slots& header, StateSlot slot) {
   int64_t value = 0;
   std::memcpy(&value, &header[slot], sizeof value);
   return value;
@@ -64,7 +64,7 @@ std::optional<std::vector<int32_t>> read_permutation(const RandomAccessFile& fil
 // Nothing unless a whole and possible state ends the file, after arrays of `elements` floats each.
 std::optional<LlmcLoaderState> read_loader(const RandomAccessFile& file, const Slots& slot, int64_t elements) {
   LlmcLoaderState state{slot[kShuffles] == 1, wide_slot(slot, kShard), wide_slot(slot, kBlocksTaken)};
-  int64_t offset = BinHeader::kBytes + (slot[kHasMaster] == 1 ? 3 : 2) * elements * kFloat;
+  int64_t offset = BinHeader::kBytes + (slot[kHasMaster] == 1 ? 3 : 2) * elements * kFloatBytes;
   if (state.shard < 0 || state.blocks_taken < 0) return {};
   if (!state.shuffles) return offset == file.size() ? std::optional(state) : std::nullopt;
 
@@ -101,7 +101,7 @@ WeightSource array_in(const Files& files, int64_t array, const LlmcLayout& layou
     const LlmcLayout::Place& place = places.at(parameter.name);
     const int64_t slices = std::ssize(files);
     const int64_t slice = place.size / slices;
-    const int64_t offset = BinHeader::kBytes + (first + place.offset) / slices * kFloat;
+    const int64_t offset = BinHeader::kBytes + (first + place.offset) / slices * kFloatBytes;
     for (int64_t done = 0; done < parameter.size(); done += slice) {
       read_floats(*files.at(done / slice), offset, DType::f32, values + done, std::min(slice, parameter.size() - done));
     }
@@ -199,7 +199,8 @@ void write_llmc_state(const fs::path& folder, const LlmcState& state, const Llmc
     if (!*array) continue;
     layout.for_each(*array, [&](std::span<const float> values) {
       const int64_t slice = std::ssize(values) / slices;
-      for (int32_t rank = 0; rank < ranks; ++rank) files[rank].write(&values[rank % slices * slice], slice * kFloat);
+      for (int32_t rank = 0; rank < ranks; ++rank)
+        files[rank].write(&values[rank % slices * slice], slice * kFloatBytes);
     });
   }
   for (int32_t rank = 0; rank < ranks; ++rank) {

@@ -5,11 +5,11 @@
 #include <nlohmann/json.hpp>
 
 #include "core/fail.h"
+#include "core/hash.h"
 #include "core/portable.h"
 #include "formats/fields.h"
 #include "io/log.h"
 #include "platform/random_access_file.h"
-#include "tokenizer/hash.h"
 
 namespace lmsmith {
 namespace {

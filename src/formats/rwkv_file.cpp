@@ -81,7 +81,7 @@ std::vector<Piece> their_pieces(const ModelConfig& config, const Parameter& p) {
 }
 
 // The first layer has no use for these, and some files hold them.
-std::array<TensorInfo, 3> unused_tensors(const ModelConfig& c) {
+std::array<TensorInfo, 3> first_layer_extras(const ModelConfig& c) {
   const std::string start = their_name(c, "blk.0.time_mix_v");
   return {{{start + "0", DType::f32, {1, 1, c.width}},
            {start + "1", DType::f32, {c.width, c.value_rank}},
@@ -116,7 +116,7 @@ ModelConfig config_in(const TorchReader& reader, const fs::path& file) {
 
 void check_tensors(const TorchReader& reader, const ModelConfig& config, const fs::path& file) {
   std::set<std::string> known;
-  for (const TensorInfo& unused : unused_tensors(config)) known.insert(unused.name);
+  for (const TensorInfo& unused : first_layer_extras(config)) known.insert(unused.name);
   const Parameters parameters = parameters_of(config);
   for (const Parameter& parameter : parameters.list()) {
     for (Piece& piece : their_pieces(config, parameter)) {
@@ -161,7 +161,7 @@ void export_rwkv(const Model& model, const fs::path& file, DType dtype) {
       [&](const Parameter&, const Piece& piece, std::span<float> values) {
         writer.add(piece.name, piece.shape, values);
       });
-  for (const TensorInfo& unused : unused_tensors(model.config))
+  for (const TensorInfo& unused : first_layer_extras(model.config))
     writer.add(unused.name, unused.shape, std::vector<float>(unused.size()));
   writer.commit();
 }

@@ -15,8 +15,8 @@ constexpr std::string_view kWideEndLocator = "PK\6\7";
 constexpr size_t kLocatorBytes = 20;
 constexpr uint64_t kSeeWideField = 0xffffffff;
 constexpr uint64_t kWideFieldsTag = 1;
-constexpr uint64_t kVersion = 45;    // the first with 64-bit sizes
-constexpr uint64_t kFirstDate = 33;  // 1 January 1980
+constexpr uint64_t kZipVersion = 45;  // the first with 64-bit sizes
+constexpr uint64_t kFirstDate = 33;   // 1 January 1980
 
 struct Field {
   uint64_t value;
@@ -86,7 +86,7 @@ void ZipWriter::add(std::string_view name, std::string_view bytes) {
   const uint64_t checksum = crc32_z(0, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
   const auto offset = static_cast<uint64_t>(file_.size());
   const auto common = [&](uint64_t extra_bytes) {
-    return record("", {{kVersion, 2},
+    return record("", {{kZipVersion, 2},
                        {0, 6},
                        {kFirstDate, 2},
                        {checksum, 4},
@@ -98,7 +98,7 @@ void ZipWriter::add(std::string_view name, std::string_view bytes) {
   file_.write(std::string(kMember) + common(20) + std::string(name) +
               record("", {{kWideFieldsTag, 2}, {16, 2}, {bytes.size(), 8}, {bytes.size(), 8}}));
   file_.write(bytes);
-  directory_ += record(kEntry, {{kVersion, 2}}) + common(28) + record("", {{0, 6}, {0, 4}, {kSeeWideField, 4}}) +
+  directory_ += record(kEntry, {{kZipVersion, 2}}) + common(28) + record("", {{0, 6}, {0, 4}, {kSeeWideField, 4}}) +
                 std::string(name) +
                 record("", {{kWideFieldsTag, 2}, {24, 2}, {bytes.size(), 8}, {bytes.size(), 8}, {offset, 8}});
   ++members_;
@@ -108,8 +108,8 @@ void ZipWriter::commit() {
   const auto first = static_cast<uint64_t>(file_.size());
   file_.write(directory_);
   file_.write(record(kWideEnd, {{44, 8},
-                                {kVersion, 2},
-                                {kVersion, 2},
+                                {kZipVersion, 2},
+                                {kZipVersion, 2},
                                 {0, 8},
                                 {members_, 8},
                                 {members_, 8},

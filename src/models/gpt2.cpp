@@ -6,9 +6,7 @@
 namespace lmsmith {
 namespace {
 
-constexpr double kDeviation = 0.02;
-
-Tensor block(const Layers& net, Tensor x) {
+Tensor gpt2_block(const Layers& net, Tensor x) {
   const ModelConfig& c = net.config();
   const LinearOptions inward{.init = Init::normal(kDeviation), .bias = true};
   const LinearOptions outward{.init = Init::normal(kDeviation / std::sqrt(2 * c.layers)), .bias = true};
@@ -29,7 +27,7 @@ Head gpt2(const Layers& net) {
   const Tensor positions = net.parameter({"position_embd.weight", c.context, c.width, Role::embedding, init});
 
   Tensor x = dropout(net, embed(net, tokens, positions));
-  for (int64_t layer = 0; layer < c.layers; ++layer) x = block(net.block(layer), x);
+  for (int64_t layer = 0; layer < c.layers; ++layer) x = gpt2_block(net.block(layer), x);
   return {net.layer_norm("output_norm", x), tokens, {.vocab = c.vocab}};
 }
 

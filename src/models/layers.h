@@ -10,6 +10,8 @@
 
 namespace lmsmith {
 
+constexpr double kDeviation = 0.02;  // of new weights: GPT-2's, which most later models kept
+
 struct LinearOptions {
   Init init;
   bool bias = false;

@@ -6,8 +6,6 @@
 namespace lmsmith {
 namespace {
 
-constexpr double kDeviation = 0.02;
-
 HeadNorm head_norm(const Layers& net) {
   const ModelConfig& c = net.config();
   if (!c.qk_norm) return {};
@@ -17,7 +15,7 @@ HeadNorm head_norm(const Layers& net) {
           .key_gain = net.vector("attn_k_norm.weight", c.head_size, Init::constant(1))};
 }
 
-Tensor block(const Layers& net, Tensor x) {
+Tensor llama_block(const Layers& net, Tensor x) {
   const ModelConfig& c = net.config();
   const Init inward = Init::normal(kDeviation);
   const LinearOptions outward{.init = Init::normal(kDeviation / std::sqrt(2 * c.layers))};
@@ -38,7 +36,7 @@ Head llama(const Layers& net) {
   const Tensor tokens = net.vocabulary_table("token_embd", Role::embedding, Init::normal(kDeviation));
 
   Tensor x = dropout(net, embed(net, tokens));
-  for (int64_t layer = 0; layer < c.layers; ++layer) x = block(net.block(layer), x);
+  for (int64_t layer = 0; layer < c.layers; ++layer) x = llama_block(net.block(layer), x);
   x = net.rms_norm("output_norm", x);
   return {
       x, c.tied ? tokens : net.vocabulary_table("output", Role::head, Init::normal(kDeviation)), {.vocab = c.vocab}};

@@ -13,7 +13,7 @@ Tensor normalised(const Layers& net, const Tensor& x) {
   return rms_norm(net, x, {}, static_cast<float>(net.config().norm_epsilon));
 }
 
-Tensor block(const Layers& net, Tensor x) {
+Tensor speedrun_block(const Layers& net, Tensor x) {
   const ModelConfig& c = net.config();
   const LinearOptions inward{.init = Init::uniform(1 / std::sqrt(c.width))};
   const LinearOptions outward{.init = Init::constant(0)};  // every block starts as the identity
@@ -33,7 +33,7 @@ Head speedrun(const Layers& net) {
   const Tensor tokens = net.vocabulary_table("token_embd", Role::embedding, Init::normal(1));
 
   Tensor x = dropout(net, normalised(net, embed(net, tokens)));
-  for (int64_t layer = 0; layer < c.layers; ++layer) x = block(net.block(layer), x);
+  for (int64_t layer = 0; layer < c.layers; ++layer) x = speedrun_block(net.block(layer), x);
   x = normalised(net, x);
   return {x, net.vocabulary_table("output", Role::head, Init::constant(0)), {.vocab = c.vocab, .soft_cap = kSoftCap}};
 }

@@ -12,7 +12,7 @@
 namespace lmsmith {
 namespace {
 
-constexpr std::array kNames{"adamw", "muon", "sr4", "sr4w"};
+constexpr std::array kOptimizerNames{"adamw", "muon", "sr4", "sr4w"};
 
 // By a running product, since the last bit of `pow` differs between machines.
 float bias_correction(double beta, int64_t updates) {
@@ -23,8 +23,10 @@ float bias_correction(double beta, int64_t updates) {
 
 }  // namespace
 
-const char* name_of(OptimizerKind kind) { return kNames.at(static_cast<size_t>(kind)); }
-OptimizerKind parse_optimizer(std::string_view name) { return parse_name<OptimizerKind>(kNames, name, "--opt"); }
+const char* name_of(OptimizerKind kind) { return kOptimizerNames.at(static_cast<size_t>(kind)); }
+OptimizerKind parse_optimizer(std::string_view name) {
+  return parse_name<OptimizerKind>(kOptimizerNames, name, "--opt");
+}
 
 StepInput optimizer_input(const OptimizerConfig& config, double rate, int64_t applied) {
   const double warmth = static_cast<double>(applied + 1) / static_cast<double>(config.momentum_warmup + 1);

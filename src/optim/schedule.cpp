@@ -9,7 +9,7 @@
 namespace lmsmith {
 namespace {
 
-constexpr std::array kNames{"cosine", "linear", "constant", "wsd", "trapezoid"};
+constexpr std::array kScheduleNames{"cosine", "linear", "constant", "wsd", "trapezoid"};
 
 double fraction(int64_t part, int64_t whole) { return static_cast<double>(part) / static_cast<double>(whole); }
 
@@ -29,8 +29,10 @@ double height(const Schedule& schedule, int64_t step) {
 
 }  // namespace
 
-const char* name_of(ScheduleKind kind) { return kNames.at(static_cast<size_t>(kind)); }
-ScheduleKind parse_schedule(std::string_view name) { return parse_name<ScheduleKind>(kNames, name, "--schedule"); }
+const char* name_of(ScheduleKind kind) { return kScheduleNames.at(static_cast<size_t>(kind)); }
+ScheduleKind parse_schedule(std::string_view name) {
+  return parse_name<ScheduleKind>(kScheduleNames, name, "--schedule");
+}
 
 double Schedule::rate(int64_t step) const {
   if (step < warmup) return peak * fraction(step + 1, warmup);

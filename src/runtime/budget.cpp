@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "core/portable.h"
 #include "core/units.h"
 #include "platform/os.h"
 

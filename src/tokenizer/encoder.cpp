@@ -12,7 +12,7 @@
 namespace lmsmith {
 namespace {
 
-constexpr size_t kMaxWords = size_t{1} << 17;
+constexpr size_t kMaxCachedWords = size_t{1} << 17;
 constexpr size_t kKeyBytes = 16;
 constexpr size_t kLookupsInFlight = 16;
 
@@ -46,7 +46,7 @@ void encode_afresh(const Vocabulary& vocabulary, std::string_view piece, std::ve
 
 Encoder::Encoder(Tokenizer tokenizer, size_t expected_bytes)
     : tokenizer_(std::move(tokenizer)),
-      words_(tokenizer_.is_bytes() ? 0 : std::bit_ceil(std::min(expected_bytes / 16, kMaxWords))) {
+      words_(tokenizer_.is_bytes() ? 0 : std::bit_ceil(std::min(expected_bytes / 16, kMaxCachedWords))) {
   if (!tokenizer_.can_decode())
     refuse("there are {} ids but no tokenizer to make them from text; give one with --tokenizer", tokenizer_.size());
   if (!tokenizer_.can_encode())

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "tokenizer/hash.h"
+#include "core/hash.h"
 #include "tokenizer/utf8.h"
 
 namespace lmsmith {

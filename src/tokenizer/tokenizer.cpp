@@ -2,8 +2,8 @@
 #include "tokenizer/tokenizer.h"
 
 #include "core/fail.h"
+#include "core/hash.h"
 #include "tokenizer/encoder.h"
-#include "tokenizer/hash.h"
 #include "tokenizer/hf_json.h"
 #include "tokenizer/state.h"
 

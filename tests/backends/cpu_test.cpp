@@ -18,8 +18,8 @@ std::unique_ptr<Backend> open_cpu(const char* instruction_set, int threads) {
   return open_backend("cpu", threads);
 }
 
-using Build = std::pair<const char*, int>;  // an instruction set, and a number of threads
-class CpuBuild : public testing::TestWithParam<Build> {};
+using IsaAndThreads = std::pair<const char*, int>;
+class CpuBuild : public testing::TestWithParam<IsaAndThreads> {};
 
 TEST_P(CpuBuild, Conforms) {
   std::unique_ptr<Backend> cpu;
@@ -37,8 +37,9 @@ TEST_P(CpuBuild, Conforms) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Each, CpuBuild,
-                         testing::Values(Build{"baseline", 1}, Build{"avx2", 3}, Build{"avx512", 1},
-                                         Build{"avx512-bf16", 5}, Build{"amx", 1}));
+                         testing::Values(IsaAndThreads{"baseline", 1}, IsaAndThreads{"avx2", 3},
+                                         IsaAndThreads{"avx512", 1}, IsaAndThreads{"avx512-bf16", 5},
+                                         IsaAndThreads{"amx", 1}));
 
 TEST(Cpu, RefusesAnUnknownInstructionSet) {
   EXPECT_THAT([] { open_cpu("mmx", 1); }, Refuses("LMSMITH_CPU_ISA", "mmx", "baseline"));

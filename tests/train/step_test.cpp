@@ -23,7 +23,7 @@ ModelConfig tiny(const std::string& family) {
 }
 
 // Unlike the initial ones, these leave no layer at zero.
-void lively_weights(const Parameter& parameter, float* values) {
+void wavy_weights(const Parameter& parameter, float* values) {
   for (int64_t i = 0; i < parameter.size(); ++i)
     values[i] = 0.4F * std::sin(static_cast<float>(i * i % 1009 + parameter.id));
 }
@@ -39,7 +39,7 @@ void expect_decoding_to_match_scoring(const std::string& name) {
   std::vector<Token> text(62);
   for (size_t i = 0; i < text.size(); ++i) text[i] = static_cast<Token>(i * i % 47);
   for (const char* family : {"gpt2", "llama", "speedrun"}) {
-    Inference inference(device, tiny(family), lively_weights, {.length = 40, .sequences = 1, .capacity = 40});
+    Inference inference(device, tiny(family), wavy_weights, {.length = 40, .sequences = 1, .capacity = 40});
     const auto losses_from = [&](int64_t first) {
       std::copy_n(text.begin() + first, 40, inference.scorer().inputs().begin());
       std::copy_n(text.begin() + first + 1, 40, inference.scorer().targets().begin());
@@ -86,7 +86,7 @@ TEST(Sampling, DrawsInProportionWithinTheLimits) {
 TEST(TrainStep, AVetoLeavesTheWeightsAndTheCountAlone) {
   const std::unique_ptr<Backend> backend = open_backend("reference");
   TrainStep step(*backend, fit_step({.model = tiny("gpt2"), .seq = 4, .batch = 2}, {}, *backend));
-  step.load(lively_weights);
+  step.load(wavy_weights);
   const auto loss_with = [&](bool veto) {
     return step
         .run({.rate = 0.01,

@@ -20,9 +20,7 @@ function(lmsmith_cpu_kernels isa)
   if(LMSMITH_SANITIZE MATCHES address) # tracking every vector temporary would double the time to compile
     target_compile_options(${target} PRIVATE -fno-sanitize-address-use-after-scope)
   endif()
-  # Most of a kernel file's compile time goes on the vector headers, so they are read once.
-  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 CXX_VISIBILITY_PRESET hidden
-                        VISIBILITY_INLINES_HIDDEN ON)
+  set_target_properties(${target} PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kCandidates = 8;
 
-void check(cublasStatus_t status, const char* what) {
+void check_blas(cublasStatus_t status, const char* what) {
   if (status != CUBLAS_STATUS_SUCCESS)
     fail("cuBLASLt failed with status {} while {}; `lmsmith doctor` checks the libraries", static_cast<int>(status),
          what);
@@ -53,10 +53,10 @@ Memory random_like(Tensor& tensor) {
   std::string pattern(filled * size_of(tensor.dtype), 0);
   for (int64_t i = 0; i < filled; ++i)
     store_element(pattern.data(), tensor.dtype, i, uniform(philox(0, i, 0, 0, 0).word[0]) - 0.5F);
-  cuda::check(cudaMemcpy(tensor.address, pattern.data(), pattern.size(), cudaMemcpyDefault), "tuning");
+  check(cudaMemcpy(tensor.address, pattern.data(), pattern.size(), cudaMemcpyDefault), "tuning");
   for (; filled < tensor.size(); filled *= 2) {
     const Tensor next = tensor.slice(filled, std::min(filled, tensor.size() - filled));
-    cuda::check(cudaMemcpy(next.address, tensor.address, next.bytes(), cudaMemcpyDefault), "tuning");
+    check(cudaMemcpy(next.address, tensor.address, next.bytes(), cudaMemcpyDefault), "tuning");
   }
   return memory;
 }
@@ -72,8 +72,8 @@ class Blas::Plan {
         b_(layout_of(op.b, op.batch)),
         out_(layout_of(op.out, op.batch)) {
     cublasLtMatmulDesc_t product = nullptr;
-    check(cublasLtMatmulDescCreate(&product, tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F),
-          "describing a product");
+    check_blas(cublasLtMatmulDescCreate(&product, tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F),
+               "describing a product");
     product_.reset(product);
     set(CUBLASLT_MATMUL_DESC_TRANSA, op.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(CUBLASLT_MATMUL_DESC_TRANSB, op.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N);
@@ -91,10 +91,10 @@ class Blas::Plan {
   void run(const Matmul& op, const Tensor& workspace, cudaStream_t stream) {
     point_at(op);
     const float beta = op.residual ? op.residual_scale : 0;
-    check(cublasLtMatmul(handle_, product_.get(), &op.scale, op.b.data(), b_.get(), op.a.data(), a_.get(), &beta,
-                         (op.residual ? op.residual : op.out).data(), out_.get(), op.out.data(), out_.get(),
-                         &candidates[chosen].algo, workspace.data(), workspace.bytes(), stream),
-          "multiplying matrices");
+    check_blas(cublasLtMatmul(handle_, product_.get(), &op.scale, op.b.data(), b_.get(), op.a.data(), a_.get(), &beta,
+                              (op.residual ? op.residual : op.out).data(), out_.get(), op.out.data(), out_.get(),
+                              &candidates[chosen].algo, workspace.data(), workspace.bytes(), stream),
+               "multiplying matrices");
   }
 
   std::vector<cublasLtMatmulHeuristicResult_t> candidates;
@@ -106,23 +106,26 @@ class Blas::Plan {
 
   static Layout layout_of(const Tensor& tensor, int64_t batch) {
     cublasLtMatrixLayout_t made = nullptr;
-    check(cublasLtMatrixLayoutCreate(&made, library_type(tensor.dtype), tensor.cols, tensor.rows / batch, tensor.cols),
-          "describing a matrix");
+    check_blas(
+        cublasLtMatrixLayoutCreate(&made, library_type(tensor.dtype), tensor.cols, tensor.rows / batch, tensor.cols),
+        "describing a matrix");
     Layout layout(made);
     if (batch == 1) return layout;
     const auto count = static_cast<int32_t>(batch);
     const int64_t stride = tensor.size() / batch;
-    check(cublasLtMatrixLayoutSetAttribute(made, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &count, sizeof count),
-          "describing a batch");
-    check(cublasLtMatrixLayoutSetAttribute(made, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, &stride, sizeof stride),
-          "describing a batch");
+    check_blas(cublasLtMatrixLayoutSetAttribute(made, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &count, sizeof count),
+               "describing a batch");
+    check_blas(
+        cublasLtMatrixLayoutSetAttribute(made, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, &stride, sizeof stride),
+        "describing a batch");
     return layout;
   }
 
   template <class Value>
   void set(cublasLtMatmulDescAttributes_t attribute, const Value& value) {
-    check(cublasLtMatmulDescSetAttribute(product_.get(), attribute, static_cast<const void*>(&value), sizeof(Value)),
-          "describing a product");
+    check_blas(
+        cublasLtMatmulDescSetAttribute(product_.get(), attribute, static_cast<const void*>(&value), sizeof(Value)),
+        "describing a product");
   }
 
   void point_at(const Matmul& op) {
@@ -135,10 +138,10 @@ class Blas::Plan {
 
   void find_candidates(const Matmul& op, const Tensor& workspace) {
     cublasLtMatmulPreference_t made = nullptr;
-    check(cublasLtMatmulPreferenceCreate(&made), "choosing an algorithm");
+    check_blas(cublasLtMatmulPreferenceCreate(&made), "choosing an algorithm");
     const Handle<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy> preference(made);
     const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
-      check(cublasLtMatmulPreferenceSetAttribute(made, attribute, &value, sizeof value), "choosing an algorithm");
+      check_blas(cublasLtMatmulPreferenceSetAttribute(made, attribute, &value, sizeof value), "choosing an algorithm");
     };
     prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, static_cast<uint64_t>(workspace.bytes()));
     // A split sum must be joined in fp32, and in a fixed order.
@@ -162,7 +165,7 @@ class Blas::Plan {
 };
 
 Blas::Blas(const std::string& card) : table_(fmt::format("{} cublaslt {}", card, cublasLtGetVersion())) {
-  check(cublasLtCreate(&handle_), "starting");
+  check_blas(cublasLtCreate(&handle_), "starting");
 }
 Blas::~Blas() { cublasLtDestroy(handle_); }
 
@@ -189,7 +192,7 @@ size_t Blas::fastest_of(Plan& plan, const Matmul& op, const Tensor& workspace, c
   Matmul trial = op;
   const std::array memory{random_like(trial.a), random_like(trial.b), random_like(trial.out)};
   if (op.residual == op.out) trial.residual = trial.out;
-  cuda::check(cudaDeviceSynchronize(), "tuning");
+  check(cudaDeviceSynchronize(), "tuning");
 
   std::vector<double> seconds(plan.candidates.size());
   for (int round = 0; round <= kRounds; ++round) {  // the first only loads the kernels

@@ -7,8 +7,6 @@
 namespace lmsmith::cuda {
 namespace {
 
-constexpr int64_t kFloat = sizeof(float);
-
 int64_t spilled_bytes(const Abilities& abilities, int64_t blocks) {
   return spills_tiles(abilities) ? blocks * kMostTileBytes : 0;
 }

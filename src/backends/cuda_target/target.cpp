@@ -12,7 +12,6 @@
 namespace lmsmith::cuda {
 namespace {
 
-constexpr int64_t kFloat = sizeof(float);
 constexpr int64_t kCudnnOwnBytes = kMiB;
 constexpr int64_t kMostCudnnBytes = 2 * kGiB;
 constexpr int64_t kMostPieces = 8;  // that a kernel cuts its scratch into, each aligned

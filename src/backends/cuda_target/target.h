@@ -12,6 +12,8 @@
 
 namespace lmsmith::cuda {
 
+constexpr int64_t kFloat = sizeof(float);
+
 // The defaults describe the card that is assumed when there is none.
 struct Abilities {
   int capability = 90;

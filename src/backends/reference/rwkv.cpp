@@ -4,10 +4,10 @@
 #include "backends/reference/kernels.h"
 #include "ops/wkv_token.h"
 
-namespace lmsmith::reference {
+namespace lmsmith::wkv {
 namespace {
 
-using namespace wkv;
+using reference::Matrix;
 
 void token_shift(const TokenShift& op) {
   const Matrix in(op.in);
@@ -160,12 +160,11 @@ void wkv7_backward(const Wkv7Backward& op) {
 }
 
 }  // namespace
+}  // namespace lmsmith::wkv
 
-void add_rwkv_kernels(Kernels& kernels) {
-  kernels.add(token_shift);
-  kernels.add(token_shift_backward);
-  kernels.add(wkv7);
-  kernels.add(wkv7_backward);
+void lmsmith::reference::add_rwkv_kernels(Kernels& kernels) {
+  kernels.add(wkv::token_shift);
+  kernels.add(wkv::token_shift_backward);
+  kernels.add(wkv::wkv7);
+  kernels.add(wkv::wkv7_backward);
 }
-
-}  // namespace lmsmith::reference

@@ -6,10 +6,10 @@
 
 #include "backends/reference/kernels.h"
 
-namespace lmsmith::reference {
+namespace lmsmith::sparse {
 namespace {
 
-using namespace sparse;
+using reference::Matrix;
 
 double dot(const double* a, const double* b) { return std::inner_product(a, a + kHead, b, 0.0); }
 
@@ -34,7 +34,7 @@ int64_t index_of(const Layer& layer, int64_t row, int64_t head) {
 void attend(const SparseAttention& op) {
   const Layer& layer = op.layer;
   const int64_t width = layer.width();
-  const int64_t start = start_of(op.start);
+  const int64_t start = reference::start_of(op.start);
   for (int64_t i = 0; op.cache && i < layer.length; ++i) {
     Matrix(layer.qkv.slice((3 * i + 1) * width, 2 * width)).store(op.cache.slice_rows((start + i) % op.cache.rows, 1));
   }
@@ -98,10 +98,9 @@ void attend_backward(const SparseAttentionBackward& op) {
 }
 
 }  // namespace
+}  // namespace lmsmith::sparse
 
-void add_sparse_attention_kernels(Kernels& kernels) {
-  kernels.add(attend);
-  kernels.add(attend_backward);
+void lmsmith::reference::add_sparse_attention_kernels(Kernels& kernels) {
+  kernels.add(sparse::attend);
+  kernels.add(sparse::attend_backward);
 }
-
-}  // namespace lmsmith::reference

@@ -1,5 +1,5 @@
 // XXH64, compiled in so that the program needs no shared library for it.
-#include "tokenizer/hash.h"
+#include "core/hash.h"
 
 #define XXH_INLINE_ALL
 #define XXH_NO_XXH3

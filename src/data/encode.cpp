@@ -86,7 +86,7 @@ class EncodingWorker : public BlockWorker {
     ++tally_.conversations;
     if (!for_chat_) for_chat_ = job_.tokenizer.for_chat();
     try {
-      return encode_conversation(*for_chat_, *encoder_, record.messages, special_);
+      return encode_conversation(*for_chat_, *encoder_, {record.messages}, special_);
     } catch (const InputError& error) {
       refuse("{}: {}", record.where, error.what());
     }

@@ -1,5 +1,7 @@
 #include "tokenizer/chat.h"
 
+#include <algorithm>
+
 #include "core/fail.h"
 #include "core/text.h"
 #include "tokenizer/jinja.h"
@@ -47,18 +49,20 @@ class Transcript {
     const TemplateInput input{messages, !training, std::string(tokenizer_.bytes_of(begin)), std::string(end_text)};
 
     bool in_reply = false;
+    bool counted = false;
     for (const Fragment& fragment : render_template(tokenizer_.chat_template(), input)) {
       std::string_view text = fragment.text;
       if (fragment.message != Fragment::kTemplate) {
         // A reply is encoded apart from its heading, because that is how the model will be prompted.
         in_reply = training && messages[fragment.message].role == "assistant";
         if (in_reply) flush(false);
+        counted = messages[fragment.message].counted;
         pending_ += text;
         continue;
       }
       if (const size_t at = in_reply ? text.find(end_text) : std::string_view::npos; at != std::string_view::npos) {
         pending_ += text.substr(0, at);
-        flush(true, end);
+        flush(counted, end);
         text.remove_prefix(at + end_text.size());
         in_reply = false;
       }
@@ -136,9 +140,16 @@ std::vector<Token> Tokenizer::encode_chat(std::span<const ChatMessage> messages,
   return ids;
 }
 
-TrainingExample encode_conversation(const Tokenizer& tokenizer, Encoder& encoder, std::span<const ChatMessage> messages,
+TrainingExample encode_conversation(const Tokenizer& tokenizer, Encoder& encoder, const Conversation& conversation,
                                     Special special) {
-  return Transcript(tokenizer, encoder, special).encode(messages, true);
+  const auto has_fields = [](const ChatMessage& message) { return !message.fields.empty(); };
+  if (!conversation.tools.empty() || !conversation.variables.empty() ||
+      std::ranges::any_of(conversation.messages, has_fields)) {
+    refuse(
+        "the chat template of {} lays out only roles and contents, not tools, tool_calls or other fields; remove them",
+        tokenizer.name());
+  }
+  return Transcript(tokenizer, encoder, special).encode(conversation.messages, true);
 }
 
 TrainingExample encode_completion(const Tokenizer& tokenizer, Encoder& encoder, std::string_view prompt,

@@ -11,6 +11,14 @@
 
 namespace lmsmith {
 
+// Templates print JSON with its keys in the order given, so the texts here and in `ChatMessage::fields` must keep the
+// file's order, which `Json` does not and `nlohmann::ordered_json` does.
+struct Conversation {
+  std::span<const ChatMessage> messages;
+  std::string_view tools;      // a JSON list, or empty
+  std::string_view variables;  // a JSON object of more variables for the template (chat_template_kwargs), or empty
+};
+
 struct TrainingExample {
   std::vector<Token> ids;
   std::vector<bool> counted;  // whether the loss counts each id: the answers and their end markers
@@ -27,8 +35,10 @@ std::optional<Token> end_of_turn(const TokenizerState& state);
 // For a tokenizer from `with_end_marker`. The prompt has the ids that `encode_prompt` gives it.
 TrainingExample encode_completion(const Tokenizer& tokenizer, Encoder& encoder, std::string_view prompt,
                                   std::string_view completion, Special special);
-// For a tokenizer from `for_chat`.
-TrainingExample encode_conversation(const Tokenizer& tokenizer, Encoder& encoder, std::span<const ChatMessage> messages,
+// For a tokenizer from `for_chat`. Refuses a conversation of which the template would drop something that a model
+// should see: a message, tool calls, reasoning or the tools. Fields that mean nothing to a template, such as an id, are
+// no cause for that.
+TrainingExample encode_conversation(const Tokenizer& tokenizer, Encoder& encoder, const Conversation& conversation,
                                     Special special);
 
 }  // namespace lmsmith

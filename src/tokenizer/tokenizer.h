@@ -24,6 +24,10 @@ enum class TokenType : uint8_t { normal = 1, control = 3, user_defined = 4, unus
 struct ChatMessage {
   std::string role;
   std::string content;
+  // The message's other fields (tool_calls, name, reasoning_content ...) as the text of a JSON object, or empty. A
+  // "content" here, such as null or a list of parts, takes the place of the one above.
+  std::string fields;
+  bool counted = true;  // false for a reply that is not to be learnt: "weight": 0
 };
 
 struct TokenizerState;

@@ -153,7 +153,7 @@ TEST(Chat, TrainsOnRepliesAndTheirEndMarkers) {
   };
   for (const auto& [tokenizer, expected] : cases) {
     Encoder encoder(tokenizer, 0);
-    const TrainingExample example = encode_conversation(tokenizer, encoder, kChat, Special::as_text);
+    const TrainingExample example = encode_conversation(tokenizer, encoder, {kChat}, Special::as_text);
     EXPECT_EQ(shown(tokenizer, example), expected);
     // Generation is prompted with exactly what came before the reply in training.
     std::vector<Token> prompt = tokenizer.encode_chat(std::span(kChat).first(3));
@@ -161,6 +161,20 @@ TEST(Chat, TrainsOnRepliesAndTheirEndMarkers) {
     EXPECT_EQ(prompt, example.ids);
   }
   EXPECT_THAT(chatml.encode_chat(kChat), testing::Contains(260).Times(4));  // not the one that the user wrote
+}
+
+TEST(Chat, LeavesOutRepliesThatDoNotCountAndRefusesWhatItWouldDrop) {
+  const Tokenizer tokenizer = Tokenizer::bytes().for_chat();
+  Encoder encoder(tokenizer, 0);
+  std::vector<ChatMessage> chat = kChat;
+  const auto encode = [&](std::string_view tools = {}) {
+    return encode_conversation(tokenizer, encoder, {chat, tools}, Special::as_text);
+  };
+  chat[1].counted = false;
+  EXPECT_EQ(shown(tokenizer, encode()), "user:\n hi \nassistant:\nyes\3\nuser:\n<|im_end|>\nassistant:\n[\3]\n");
+  EXPECT_THAT([&] { encode(R"([{"name": "f"}])"); }, Refuses("tools"));
+  chat[1].fields = R"({"tool_calls": [{"name": "f"}]})";
+  EXPECT_THAT([&] { encode(); }, Refuses("tool_calls"));
 }
 
 TEST(Chat, RefusesAnUnknownTemplate) {

@@ -76,6 +76,13 @@ int64_t Dataset::longest_example() const {
   return longest;
 }
 
+std::vector<std::vector<Token>> Dataset::prompts(int64_t count) const {
+  std::vector<std::vector<Token>> prompts;
+  for (const Example& example : std::span(state_->examples).first(std::min(count, examples())))
+    read(example.first, prompts.emplace_back(example.prompt_length), kAnyId);
+  return prompts;
+}
+
 uint64_t Dataset::fingerprint() const {
   const bool whole = tokens() <= kSmallData;
   const int64_t reads = whole ? ceil_div(tokens(), kStretch) : kSamples;

@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "tokenizer/tokenizer.h"
 
@@ -25,6 +26,8 @@ class Dataset {
   int64_t examples() const;  // 0 unless this is fine-tuning data
   // The shortest sequence length at which no example is cut.
   int64_t longest_example() const;
+  // The ids of each of the first `count` examples, up to where its first answer begins. Fewer if there are fewer.
+  std::vector<std::vector<Token>> prompts(int64_t count) const;
 
   // Of the tokens, wherever their files lie. Past 64 Mi tokens it covers the length and 4,096 evenly spaced samples.
   uint64_t fingerprint() const;

@@ -99,6 +99,9 @@ TEST_F(Loader, CountsOnlyAnswersAndTheirEndMarkers) {
     EXPECT_THAT(corpus.tokenizer.stop_ids(), ElementsAre(3));
     EXPECT_EQ(corpus.tokenizer.chat_template().empty(), file == files[0]);
     EXPECT_EQ(corpus.train.examples(), 2);
+    EXPECT_EQ(corpus.train.prompts(3).size(), 2U);
+    EXPECT_EQ(Tokenizer::bytes().decode(corpus.train.prompts(1).at(0)),
+              file == files[0] ? "a long prompt" : "user:\na long one\nassistant:\n");
 
     const int64_t seq = corpus.train.longest_example();
     const TrainLoader loader(corpus.train, {.seq = seq, .vocab = 256, .shuffle = false});

@@ -32,8 +32,10 @@ struct Registration {
   const Registration* next;
 };
 
-// Results go to standard output at once; a write that fails is an Error.
+// Results go to standard output at once; a write that fails is an Error. A pipe or a file gets the exact bytes, and a
+// terminal gets control characters spelled out.
 void print_result(std::string_view text);
-void print_json(const Json& object);  // as one line
+void print_styled(std::string_view text);  // as `log_styled`
+void print_json(const Json& object);       // as one line
 
 }  // namespace lmsmith

@@ -8,6 +8,7 @@
 #include "cli/command.h"
 #include "core/fail.h"
 #include "io/log.h"
+#include "io/terminal.h"
 #include "platform/process.h"
 
 namespace lmsmith {
@@ -64,6 +65,11 @@ int failure(std::string_view message, int status) {
 Registration::Registration(const Command& added) noexcept : command(added), next(std::exchange(registrations, this)) {}
 
 void print_result(std::string_view text) {
+  static const bool terminal = os::is_terminal(os::Stream::output);
+  terminal ? print_styled(printable(text)) : print_styled(text);
+}
+
+void print_styled(std::string_view text) {
   if (std::fwrite(text.data(), 1, text.size(), stdout) == text.size() && std::fflush(stdout) == 0) return;
   fail("cannot write to standard output: {}", std::generic_category().message(errno));
 }

@@ -5,6 +5,7 @@
 #include "cli/shared_flags.h"
 #include "cli/train_flags.h"
 #include "core/fail.h"
+#include "io/output.h"
 #include "train/bench/profiler.h"
 
 namespace lmsmith {
@@ -72,17 +73,19 @@ int profile_command(Flags& flags) {
   int64_t steps = 3;
   std::optional<fs::path> trace_path;
   bool once = false;
+  bool force = false;
   bool json = false;
   flags.add("--steps N", steps, "the steps to take each op's median over (default: 3)");
   flags.add("--trace FILE", trace_path, "also write a trace for ui.perfetto.dev");
+  add_force_flag(flags, force);
   flags.add("--once", once, "warm up, then run one step, op by op, marked for Nsight");
   add_json_flag(flags, json);
   const TrainFlags train_flags(flags, TrainFlags::Scope::step);
   flags.parse();
   if (steps < 1) refuse("--steps is {}; use 1 or more", steps);
   const TrainOptions options = train_flags.options();
-  std::optional<AtomicFile> trace;
-  if (trace_path) trace.emplace(*trace_path);
+  std::optional<Output> trace;
+  if (trace_path) trace.emplace("trace", Destination{*trace_path, force, {}, "--trace"});
 
   const Device device = open_device(device_options_of(options));
   Backend& backend = *device.backend;
@@ -97,7 +100,7 @@ int profile_command(Flags& flags) {
   if (once) backend.set_profiling(false);
 
   if (trace) {
-    trace->write(trace_of(calls));
+    write_file(trace->staged(), trace_of(calls));
     trace->commit();
   }
   print_result(json ? dump_json(json_of(calls, ceilings, device)) + "\n" : table_of(calls, ceilings));

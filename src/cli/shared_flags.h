@@ -9,6 +9,10 @@ namespace lmsmith {
 
 inline void add_json_flag(Flags& flags, bool& json) { flags.add("--json", json, "print one JSON object"); }
 
+inline void add_force_flag(Flags& flags, bool& force) {
+  flags.add("--force", force, "replace files that lmsmith did not write, or that have changed; never an input");
+}
+
 inline void add_model_argument(Flags& flags, std::string& model) {
   flags.add("MODEL", model, "a run, a checkpoint, a Hugging Face folder or name, an llm.c .bin or an RWKV .pth")
       .required();

@@ -5,27 +5,15 @@
 #include <nlohmann/json.hpp>
 
 #include "core/fail.h"
-#include "core/hash.h"
-#include "core/portable.h"
 #include "formats/fields.h"
 #include "io/log.h"
+#include "io/output.h"
 #include "platform/random_access_file.h"
 
 namespace lmsmith {
 namespace {
 
 constexpr std::string_view kStepPrefix = "step-";
-
-std::string checksum_of(const RandomAccessFile& file) {
-  uint64_t hash = 0;
-  std::string chunk;
-  for (int64_t offset = 0, end = file.size(); offset < end; offset += kMiB) {
-    chunk.resize(std::min(kMiB, end - offset));
-    file.read_at(offset, chunk.data(), std::ssize(chunk));
-    hash = hash_bytes(chunk, hash);
-  }
-  return fmt::format("{:016x}", hash);
-}
 
 std::optional<std::string> damage_in_files(const fs::path& folder, const Fields& files) {
   if (files.json().empty()) return fmt::format("{} lists no file", kManifestName);
@@ -37,7 +25,7 @@ std::optional<std::string> damage_in_files(const fs::path& folder, const Fields&
     const RandomAccessFile file(folder / name);
     const int64_t bytes = expected.integer("bytes");
     if (file.size() != bytes) return fmt::format("{} has {} bytes, not {}", name, file.size(), bytes);
-    if (checksum_of(file) != expected.text("checksum")) return name + " does not match its checksum";
+    if (checksum_of(file.path()) != expected.text("checksum")) return name + " does not match its checksum";
   }
   return {};
 }
@@ -50,7 +38,7 @@ void write_manifest(const fs::path& folder) {
     const std::string name = entry.path().filename();
     if (!entry.is_regular_file() || name == kManifestName || name.starts_with('.')) continue;
     const RandomAccessFile file(entry.path());
-    files[name] = {{"bytes", file.size()}, {"checksum", checksum_of(file)}};
+    files[name] = {{"bytes", file.size()}, {"checksum", checksum_of(file.path())}};
   }
   write_file(folder / kManifestName, dump_json({{"version", kCheckpointVersion}, {"files", files}}, 2));
 }

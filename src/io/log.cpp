@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "core/units.h"
-#include "platform/os.h"
+#include "io/terminal.h"
 
 namespace lmsmith {
 namespace {
@@ -15,7 +15,7 @@ struct Console {
   Severity threshold = Severity::notice;
   std::string bar;  // on the last line of the terminal now
   const bool terminal = os::terminal_columns() > 0;
-  const bool colour = terminal && os::environment("NO_COLOR").value_or("").empty();
+  const bool colour = wants_colour(os::Stream::error);
 
   // Prints `lines` and then `new_bar`, in one write so that nothing flickers.
   void print(std::string_view lines, std::string new_bar) {
@@ -32,7 +32,9 @@ Console& console() {
 
 }  // namespace
 
-void log_line(Severity severity, std::string_view text) {
+void log_line(Severity severity, std::string_view text) { log_styled(severity, printable(text)); }
+
+void log_styled(Severity severity, std::string_view text) {
   Console& c = console();
   const std::scoped_lock lock(c.mutex);
   if (severity < c.threshold) return;
@@ -47,8 +49,8 @@ void set_log_threshold(Severity severity) {
   console().threshold = severity;
 }
 
-ProgressBar::ProgressBar(std::string label, double total, double start)
-    : label_(std::move(label)), total_(total), start_(start) {}
+ProgressBar::ProgressBar(std::string_view label, double total, double start)
+    : label_(printable(label)), total_(total), start_(start) {}
 
 ProgressBar::~ProgressBar() {
   const std::scoped_lock lock(console().mutex);
@@ -64,7 +66,7 @@ void ProgressBar::update(double done, std::string_view detail) {
 
   const double fraction = total_ > 0 ? std::clamp(done / total_, 0.0, 1.0) : 0;
   std::string text = total_ > 0 ? fmt::format(" {:3.0f}%", 100 * fraction) : "";
-  if (!detail.empty()) text += fmt::format("  {}", detail);
+  if (!detail.empty()) text += fmt::format("  {}", printable(detail));
   if (total_ > 0 && done > start_) {
     const double elapsed = std::chrono::duration<double>(now - began_).count();
     text += "  ETA " + format_duration(elapsed * std::max(total_ - done, 0.0) / (done - start_));

@@ -12,8 +12,11 @@ namespace lmsmith {
 
 enum class Severity { notice, warning, error };
 
-// Prints one line, above the progress bar if there is one.
+// Prints one line, above the progress bar if there is one. Control characters are spelled out, in a pipe too, since a
+// log is read on a terminal sooner or later.
 void log_line(Severity severity, std::string_view text);
+// For text with colours of our own, whose other parts have been through `printable`.
+void log_styled(Severity severity, std::string_view text);
 
 // Silences everything below `severity`, progress bars included.
 void set_log_threshold(Severity severity);
@@ -32,7 +35,7 @@ void warn(fmt::format_string<Args...> message, Args&&... args) {
 class ProgressBar {
  public:
   // `total` is 0 when unknown. `start` is what was done before, which the ETA leaves out.
-  ProgressBar(std::string label, double total, double start = 0);
+  ProgressBar(std::string_view label, double total, double start = 0);
   ProgressBar(const ProgressBar&) = delete;
   ProgressBar& operator=(const ProgressBar&) = delete;
   ~ProgressBar();

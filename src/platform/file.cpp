@@ -93,10 +93,11 @@ MappedFile::~MappedFile() {
   if (!bytes_.empty()) munmap(const_cast<char*>(bytes_.data()), bytes_.size());
 }
 
-AtomicFile::AtomicFile(fs::path path)
+AtomicFile::AtomicFile(fs::path path, fs::perms allowed)
     : path_(std::move(path)),
       temporary_(path_.parent_path() / fmt::format(".{}.{}.partial", path_.filename().string(), getpid())),
-      descriptor_(::open(temporary_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)) {
+      descriptor_(
+          ::open(temporary_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666 & static_cast<mode_t>(allowed))) {
   if (descriptor_ < 0) fail_writing(path_, errno);
 }
 
@@ -200,13 +201,24 @@ void make_folder(const fs::path& path) {
   if (status) fail_writing(path, status.value());
 }
 
+fs::path nearest_existing(const fs::path& path) {
+  fs::path nearest = fs::absolute(path);
+  for (std::error_code unreadable; !fs::exists(nearest, unreadable) && nearest.has_relative_path();)
+    nearest = nearest.parent_path();
+  return nearest;
+}
+
+// Some network file systems cannot, which is no reason to stop.
+void sync_folder(const fs::path& folder) {
+  const int descriptor = ::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (descriptor < 0) return;
+  fsync(descriptor);
+  ::close(descriptor);
+}
+
 void rename_durably(const fs::path& from, const fs::path& to) {
   if (::rename(from.c_str(), to.c_str()) != 0) fail_writing(to, errno);
-  // Some network file systems cannot sync a folder; the rename itself has succeeded.
-  const int parent = ::open(fs::absolute(to).parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  if (parent < 0) return;
-  fsync(parent);
-  ::close(parent);
+  sync_folder(fs::absolute(to).parent_path());
 }
 
 }  // namespace lmsmith

@@ -30,7 +30,8 @@ class MappedFile {
 // is left behind, and what was at `path` is untouched.
 class AtomicFile {
  public:
-  explicit AtomicFile(fs::path path);
+  // The file gets no permission beyond `allowed`, nor any that the user's umask withholds.
+  explicit AtomicFile(fs::path path, fs::perms allowed = fs::perms::all);
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;
   ~AtomicFile();
@@ -54,7 +55,13 @@ void write_file(const fs::path& path, std::string_view contents);  // atomically
 // Creates the folder and its parents, or says why it cannot.
 void make_folder(const fs::path& path);
 
-// Renames a file or folder, and syncs its parent so that the rename survives a power cut.
+// The path itself if it exists, or else the nearest one above it that does; absolute.
+fs::path nearest_existing(const fs::path& path);
+
+// Makes the changes to a folder's names survive a power cut.
+void sync_folder(const fs::path& folder);
+
+// Renames a file or folder, and syncs its parent.
 void rename_durably(const fs::path& from, const fs::path& to);
 
 }  // namespace lmsmith

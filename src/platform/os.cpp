@@ -56,8 +56,10 @@ std::optional<std::string> environment(const char* name) {
   return value != nullptr ? std::optional<std::string>(value) : std::nullopt;
 }
 
+bool is_terminal(Stream stream) { return isatty(static_cast<int>(stream)) != 0; }
+
 int terminal_columns() {
-  if (isatty(STDERR_FILENO) == 0 || environment("TERM") == "dumb") return 0;
+  if (!is_terminal(Stream::error) || environment("TERM") == "dumb") return 0;
   winsize size{};
   return ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
 }

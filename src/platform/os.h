@@ -11,6 +11,9 @@ namespace lmsmith::os {
 
 std::optional<std::string> environment(const char* name);
 
+enum class Stream : uint8_t { output = 1, error = 2 };
+bool is_terminal(Stream stream);
+
 // The width of the terminal on standard error; 0 for a pipe, a file or a dumb terminal.
 int terminal_columns();
 

@@ -256,7 +256,5 @@ TEST(Monitor, WarnsOnlyOfStepsFarSlowerThanExpected) {
               testing::AllOf(HasSubstr("98 times"), HasSubstr("--memory-limit")));
 }
 
-TEST(Monitor, SamplesCannotControlTheTerminal) { EXPECT_EQ(printable("é\x1B[2J\xFF\r\n"), "é\uFFFD[2J\uFFFD\n"); }
-
 }  // namespace
 }  // namespace lmsmith

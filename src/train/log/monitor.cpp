@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "core/units.h"
-#include "tokenizer/utf8.h"
 
 namespace lmsmith {
 
@@ -19,17 +18,6 @@ std::optional<std::string> slowness_warning(const Pace& pace, double seconds) {
                            "and `lmsmith profile` can tell"
                          : "other programs may be using the cores (lower --threads), or the machine may be swapping "
                            "(lower --memory-limit). `lmsmith profile` shows where the time goes");
-}
-
-std::string printable(std::string_view text) {
-  std::string shown;
-  while (!text.empty()) {
-    const Utf8Char c = first_char(text);
-    const bool control = (c.code < 0x20 && c.code != '\n' && c.code != '\t') || (c.code >= 0x7F && c.code < 0xA0);
-    if (c.code != '\r') shown += control ? "\uFFFD" : text.substr(0, c.length);
-    text.remove_prefix(c.length);
-  }
-  return shown;
 }
 
 Monitor::Monitor(int64_t done, int64_t steps, const Pace& pace)
@@ -62,7 +50,7 @@ void Monitor::watch_pace(double seconds) {
 
 void Monitor::show_sample(int64_t step, std::string_view text) {
   std::string quoted;
-  for (const char c : printable(text)) quoted += c == '\n' ? "\n  | " : std::string(1, c);
+  for (const char c : text) quoted += c == '\n' ? "\n  | " : std::string(1, c);
   notice("sample at step {}:\n  | {}", step, quoted);
 }
 

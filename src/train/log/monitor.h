@@ -15,9 +15,6 @@ struct Pace {
 // A warning with the likely causes, if steps that take this long are far slower than they should be.
 std::optional<std::string> slowness_warning(const Pace& pace, double seconds);
 
-// With what a terminal would act on, or could not show, replaced.
-std::string printable(std::string_view text);
-
 class Monitor {
  public:
   Monitor(int64_t done, int64_t steps, const Pace& pace);

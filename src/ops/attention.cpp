@@ -26,18 +26,18 @@ void Attention::backward(Tape& tape) const {
 Tensor rotary(Recorder& r, const Tensor& qkv, const Heads& heads, const std::vector<double>& frequencies,
               const HeadNorm& norm) {
   const Pass& pass = r.pass();
-  const Tensor turns =
-      r.constant("turns", r.decoding() ? pass.capacity : pass.length, heads.size, [&](int64_t position, int64_t col) {
+  const Tensor cos_sin =
+      r.constant("cos_sin", r.decoding() ? pass.capacity : pass.length, heads.size, [&](int64_t position, int64_t col) {
         const double angle = static_cast<double>(position) * frequencies[col / 2];
         return col % 2 == 0 ? std::cos(angle) : std::sin(angle);
       });
   const Tensor out = r.like(qkv);
-  r.emit(Rotary{heads, pass.length, qkv, turns, pass.start, out, norm});
+  r.emit(Rotary{heads, pass.length, qkv, cos_sin, pass.start, out, norm});
   return out;
 }
 
 void Rotary::backward(Tape& tape) const {
-  tape.emit(RotaryBackward{heads, length, norm.enabled ? in : Tensor{}, turns, tape.gradient(out),
+  tape.emit(RotaryBackward{heads, length, norm.enabled ? in : Tensor{}, cos_sin, tape.gradient(out),
                            tape.new_gradient(in), norm, tape.parameter_gradient(norm.query_gain),
                            tape.parameter_gradient(norm.key_gain)});
 }

@@ -54,16 +54,16 @@ struct HeadNorm {
   Tensor query_gain, key_gain;  // [1, size]; both or neither
 };
 
-// Normalises each query and key head if asked, then turns its channels (j, j + size / 2) by the angle that
-// `turns[position, 2j]` and `turns[position, 2j + 1]` give as cosine and sine. Values pass through.
+// Normalises each query and key head if asked, then rotates its channels (j, j + size / 2) by the angle that
+// `cos_sin[position, 2j]` and `cos_sin[position, 2j + 1]` give as cosine and sine. Values pass through.
 struct Rotary {
   static constexpr const char* kName = "rotary";
   Heads heads;
   int64_t length;
-  Tensor in, turns, start, out;
+  Tensor in, cos_sin, start, out;
   HeadNorm norm;
 
-  void operands(Operands& o) { o.reads(in, turns, start, norm.query_gain, norm.key_gain).writes(out); }
+  void operands(Operands& o) { o.reads(in, cos_sin, start, norm.query_gain, norm.key_gain).writes(out); }
   void backward(Tape& tape) const;
 };
 
@@ -72,12 +72,12 @@ struct RotaryBackward {
   Heads heads;
   int64_t length;
   Tensor in;  // only with the norm
-  Tensor turns, d_out, d_in;
+  Tensor cos_sin, d_out, d_in;
   HeadNorm norm;
   Total d_query_gain, d_key_gain;
 
   void operands(Operands& o) {
-    o.reads(in, turns, d_out, norm.query_gain, norm.key_gain).writes(d_in, d_query_gain, d_key_gain);
+    o.reads(in, cos_sin, d_out, norm.query_gain, norm.key_gain).writes(d_in, d_query_gain, d_key_gain);
   }
 };
 

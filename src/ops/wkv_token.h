@@ -122,8 +122,8 @@ class Token {
     at.add_to_gradient(kBonus, step.r * step.k * d_weight);
     at.set_gradient(kReceptance, d.r + step.k * at.vector(kBonus) * d_weight);
     value_backward(at, d.v + d_bonus * (step.r * step.k * at.vector(kBonus)).sum());
-    const Row decay_slope = step.log_decay - step.log_decay * step.log_decay * Math::of(1 / kLeastLogDecay);
-    set_biased(at, kDecay, kDecayBias, d.log_decay * decay_slope);
+    const Row decay_derivative = step.log_decay - step.log_decay * step.log_decay * Math::of(1 / kLeastLogDecay);
+    set_biased(at, kDecay, kDecayBias, d.log_decay * decay_derivative);
 
     const Row key = at.input(kKey);
     const Row d_k = d.k + step.r * at.vector(kBonus) * d_weight;

@@ -63,13 +63,13 @@ std::optional<Op> with_activation(Op producer, const Activate& activate) {
   return producer;
 }
 
-std::optional<Op> with_slope(Op producer, const ActivateBackward& slope) {
-  Matmul* matmul = plain_matmul(producer, slope.d_out);
+std::optional<Op> with_derivative(Op producer, const ActivateBackward& derivative) {
+  Matmul* matmul = plain_matmul(producer, derivative.d_out);
   if (matmul == nullptr) return {};
-  matmul->activation = slope.kind;
-  matmul->activation_input = slope.in;
-  matmul->out = slope.kind == Activation::swiglu ? matmul->out.discarded() : slope.d_in;
-  if (slope.kind == Activation::swiglu) matmul->activated = slope.d_in;
+  matmul->activation = derivative.kind;
+  matmul->activation_input = derivative.in;
+  matmul->out = derivative.kind == Activation::swiglu ? matmul->out.discarded() : derivative.d_in;
+  if (derivative.kind == Activation::swiglu) matmul->activated = derivative.d_in;
   return producer;
 }
 
@@ -102,7 +102,7 @@ std::optional<Op> with_rounding(Op producer, const QuantiseRows& quantise) {
 std::optional<Op> merged(const Op& producer, const Op& consumer) {
   if (const auto* add = consumer.as<Add>()) return with_residual(producer, *add);
   if (const auto* activate = consumer.as<Activate>()) return with_activation(producer, *activate);
-  if (const auto* slope = consumer.as<ActivateBackward>()) return with_slope(producer, *slope);
+  if (const auto* derivative = consumer.as<ActivateBackward>()) return with_derivative(producer, *derivative);
   if (const auto* derive = consumer.as<Derive>()) return with_byproducts(producer, *derive);
   if (const auto* quantise = consumer.as<QuantiseRows>()) return with_rounding(producer, *quantise);
   return {};

@@ -6,8 +6,8 @@
 
 namespace lmsmith {
 
-// In every routine: an Add into the op before it, an activation or its slope into a Matmul, and byproducts into the op
-// that writes their source. Outputs that nothing reads any longer are discarded.
+// In every routine: an Add into the op before it, an activation or its derivative into a Matmul, and byproducts into
+// the op that writes their source. Outputs that nothing reads any longer are discarded.
 void fuse(Program& program, const Target& target);
 
 }  // namespace lmsmith

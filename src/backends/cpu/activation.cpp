@@ -5,13 +5,13 @@
 namespace lmsmith::cpu {
 namespace {
 
-struct Curve {
-  Vec value, slope;
+struct Dual {
+  Vec value, derivative;
 };
 
 // For SwiGLU, the function of the gate.
 template <Activation kKind>
-HWY_INLINE Curve curve(Vec x) {
+HWY_INLINE Dual evaluate(Vec x) {
   if constexpr (kKind == Activation::gelu) {
     constexpr float kLinear = 1.5957691216F;  // (1 + tanh(u)) / 2 is sigmoid(2 u)
     constexpr float kCubic = kLinear * 0.044715F;
@@ -51,7 +51,7 @@ HWY_INLINE void with_constant(Activation kind, const Body& body) {
 void apply_activation(Activation kind, Array in, Array out, int64_t size) {
   with_constant(kind, [&]<Activation kKind>() LMSMITH_INLINE {
     for_lanes(size, [&](Lanes at) LMSMITH_INLINE {
-      const Vec value = curve<kKind>(in[at]).value;
+      const Vec value = evaluate<kKind>(in[at]).value;
       out.set(at, kKind == Activation::swiglu ? value * (in + size)[at] : value);
     });
   });
@@ -60,9 +60,9 @@ void apply_activation(Activation kind, Array in, Array out, int64_t size) {
 void apply_slope(Activation kind, Array in, Array d_out, Array d_in, int64_t size) {
   with_constant(kind, [&]<Activation kKind>() LMSMITH_INLINE {
     for_lanes(size, [&](Lanes at) LMSMITH_INLINE {
-      const Curve here = curve<kKind>(in[at]);
+      const Dual here = evaluate<kKind>(in[at]);
       const Vec d = d_out[at];
-      d_in.set(at, kKind == Activation::swiglu ? d * here.slope * (in + size)[at] : d * here.slope);
+      d_in.set(at, kKind == Activation::swiglu ? d * here.derivative * (in + size)[at] : d * here.derivative);
       if (kKind == Activation::swiglu) (d_in + size).set(at, d * here.value);
     });
   });

@@ -33,12 +33,12 @@ HWY_INLINE void for_pairs_by_depth(const Source& source, int64_t first, int64_t 
 void pack_band_pairs(const Source& a, float* to) {
   if (a.by_item) return pairs_by_item(a.start, a.items, a.depth, to, kBandStride);
   constexpr int64_t kItems = band_rows(Units::amx);
-  HWY_ALIGN float strip[kLanes * kItems];
+  HWY_ALIGN float panel[kLanes * kItems];
   for (int64_t first = 0; first < pairs_in(a.depth); first += kLanes) {
     for_pairs_by_depth(a, first, kLanes, [&](int64_t pair, int64_t item, Vec v) LMSMITH_INLINE {
-      store(strip + (pair - first) * kItems + item, v);
+      store(panel + (pair - first) * kItems + item, v);
     });
-    widen_transposed({strip, kItems}, to + first, kBandStride, kLanes, round_up(a.items, kLanes));
+    widen_transposed({panel, kItems}, to + first, kBandStride, kLanes, round_up(a.items, kLanes));
   }
 }
 
@@ -51,12 +51,12 @@ void pack_slab_pairs(const Source& b, float* to) {
     return for_pairs_by_depth(b, 0, pairs,
                               [&](int64_t pair, int64_t item, Vec v) LMSMITH_INLINE { store(place(pair, item), v); });
   }
-  HWY_ALIGN float strip[kLanes * kSlabDepth];
+  HWY_ALIGN float panel[kLanes * kSlabDepth];
   for (int64_t first = 0; first < b.items; first += kLanes) {
     const int64_t items = std::min(kLanes, b.items - first);
-    pairs_by_item(b.start.from(first, 0), items, b.depth, strip, pairs);
-    std::fill(strip + items * pairs, strip + kLanes * pairs, 0.0F);
-    widen_transposed({strip, pairs}, place(0, first), kTileColumns, kLanes, pairs);
+    pairs_by_item(b.start.from(first, 0), items, b.depth, panel, pairs);
+    std::fill(panel + items * pairs, panel + kLanes * pairs, 0.0F);
+    widen_transposed({panel, pairs}, place(0, first), kTileColumns, kLanes, pairs);
   }
 }
 

@@ -8,16 +8,17 @@ namespace lmsmith::cpu {
 namespace {
 
 // One position's angles, with the cosines apart from the sines.
-class Turns {
+class Rotation {
  public:
-  Turns(float* scratch, Array interleaved, int64_t size) : half_(size / 2), cosines_(scratch), sines_(scratch + half_) {
+  Rotation(float* scratch, Array interleaved, int64_t size)
+      : half_(size / 2), cosines_(scratch), sines_(scratch + half_) {
     for (int64_t j = 0; j < half_; ++j) {
       scratch[j] = interleaved.at(2 * j);
       scratch[half_ + j] = interleaved.at(2 * j + 1);
     }
   }
 
-  // out = the turn of scale * gain * in; `direction` is -1 to turn back.
+  // out = the rotation of scale * gain * in; `direction` is -1 to rotate back.
   HWY_INLINE void apply(Array in, float scale, Array gain, float direction, Array out) const {
     for_lanes(half_, [&](Lanes at) LMSMITH_INLINE {
       Vec x = scale * in[at];
@@ -50,12 +51,13 @@ void rotary(const Rotary& op, Context& context) {
   const int64_t size = op.heads.size;
   context.split(op.in.rows, op.in.cols, [&](Part part) {
     for (int64_t row = part.begin; row < part.end; ++row) {
-      const Turns turns(context.of_thread(part.thread), Matrix(op.turns)[start_of(op.start) + row % op.length], size);
+      const Rotation rotation(context.of_thread(part.thread), Matrix(op.cos_sin)[start_of(op.start) + row % op.length],
+                              size);
       for (int64_t h = 0; h < op.heads.queries + op.heads.keys; ++h) {
         const Array head = Matrix(op.in)[row] + h * size;
         const float scale = op.norm.enabled ? inverse_rms(head, size, op.norm.epsilon) : 1;
-        turns.apply(head, scale, h < op.heads.queries ? op.norm.query_gain : op.norm.key_gain, 1,
-                    Matrix(op.out)[row] + h * size);
+        rotation.apply(head, scale, h < op.heads.queries ? op.norm.query_gain : op.norm.key_gain, 1,
+                       Matrix(op.out)[row] + h * size);
       }
       pass_values(op.heads, op.in, op.out, row);
     }
@@ -81,16 +83,16 @@ void rotary_backward(const RotaryBackward& op, Context& context) {
   const int64_t parts = context.split(op.d_out.rows, op.d_out.cols, [&](Part part) {
     float* d_gains = context.of_part(part.index);
     std::fill_n(d_gains, 2 * size, 0.0F);
-    float* turned = context.of_thread(part.thread) + size;
+    float* rotated = context.of_thread(part.thread) + size;
     for (int64_t row = part.begin; row < part.end; ++row) {
-      const Turns turns(context.of_thread(part.thread), Matrix(op.turns)[row % op.length], size);
+      const Rotation rotation(context.of_thread(part.thread), Matrix(op.cos_sin)[row % op.length], size);
       for (int64_t h = 0; h < op.heads.queries + op.heads.keys; ++h) {
         const Array d_head = Matrix(op.d_in)[row] + h * size;
-        turns.apply(Matrix(op.d_out)[row] + h * size, 1, {}, -1, op.norm.enabled ? turned : d_head);
+        rotation.apply(Matrix(op.d_out)[row] + h * size, 1, {}, -1, op.norm.enabled ? rotated : d_head);
         if (!op.norm.enabled) continue;
         const bool query = h < op.heads.queries;
         head_norm_backward(Matrix(op.in)[row] + h * size, query ? op.norm.query_gain : op.norm.key_gain,
-                           op.norm.epsilon, turned, query ? d_gains : d_gains + size, d_head, size);
+                           op.norm.epsilon, rotated, query ? d_gains : d_gains + size, d_head, size);
       }
       pass_values(op.heads, op.d_out, op.d_in, row);
     }

@@ -2,9 +2,9 @@
 #include <cstring>
 
 #include "backends/cuda/blas.h"
-#include "backends/cuda/card.h"
 #include "backends/cuda/collectives.h"
 #include "backends/cuda/cudnn/attention.h"
+#include "backends/cuda/gpu.h"
 #include "backends/cuda/handles.h"
 #include "backends/cuda/hopper/kernels.h"
 #include "backends/cuda/routine.h"
@@ -48,7 +48,7 @@ class Uploader {
   int64_t next_ = 0;
 };
 
-// The two variables hold a card back, to test on a new one what an old one would run.
+// The two variables hold a GPU back, to test on a new one what an old one would run.
 int limit_from(const char* variable, int least, int most) {
   const auto text = os::environment(variable);
   if (!text) return most;
@@ -80,20 +80,19 @@ std::vector<Precision> precisions_for(int capability) {
 
 class CudaBackend final : public Backend {
  public:
-  explicit CudaBackend(int index) : card_(index) {
-    const int capability =
-        limit_from("LMSMITH_MAX_CAPABILITY", 35, std::min(card_.capability(), compiled_capability()));
+  explicit CudaBackend(int index) : gpu_(index) {
+    const int capability = limit_from("LMSMITH_MAX_CAPABILITY", 35, std::min(gpu_.capability(), compiled_capability()));
     if (capability >= 80) cudnn_ = open_cudnn(stream_.get());
     context_ = {.stream = stream_.get(),
                 .abilities = {.capability = capability,
-                              .multiprocessors = card_.properties().multiProcessorCount,
+                              .multiprocessors = gpu_.properties().multiProcessorCount,
                               .cudnn = cudnn_ != nullptr,
-                              .hopper_kernels = hopper::kBuilt && capability == 90 && card_.capability() == 90},
-                .max_block = limit_from("LMSMITH_MAX_BLOCK", 32, card_.properties().maxThreadsPerBlock),
+                              .hopper_kernels = hopper::kBuilt && capability == 90 && gpu_.capability() == 90},
+                .max_block = limit_from("LMSMITH_MAX_BLOCK", 32, gpu_.properties().maxThreadsPerBlock),
                 .blas = &blas_,
                 .cudnn = cudnn_.get()};
     target_ = CudaTarget(context_.abilities);
-    info_ = {.kind = DeviceKind::cuda, .name = card_.properties().name, .precisions = precisions_for(capability)};
+    info_ = {.kind = DeviceKind::cuda, .name = gpu_.properties().name, .precisions = precisions_for(capability)};
     if (capability >= 70) info_.fastest = capability >= 80 ? Precision::bf16 : Precision::fp16;
     for (const auto add :
          {add_activation_kernels, add_attention_kernels, add_elementwise_kernels, add_embed_kernels, add_loss_kernels,
@@ -105,8 +104,8 @@ class CudaBackend final : public Backend {
 
   const DeviceInfo& info() const override { return info_; }
   const Target& target() const override { return target_; }
-  MemoryUse memory() const override { return card_.memory(); }
-  double peak_flops(Precision precision) const override { return card_.peak_flops(precision); }
+  MemoryUse memory() const override { return gpu_.memory(); }
+  double peak_flops(Precision precision) const override { return gpu_.peak_flops(precision); }
 
   Memory allocate(int64_t bytes, Space space) override {
     Memory memory = space == Space::device ? allocate_on_device(bytes) : allocate_pinned(bytes);
@@ -148,10 +147,10 @@ class CudaBackend final : public Backend {
   }
 
  private:
-  Card card_;  // first, since it chooses the device
+  Gpu gpu_;  // first, since it chooses the device
   Stream stream_ = make_stream();
   Uploader uploader_;
-  Blas blas_{card_.properties().name};
+  Blas blas_{gpu_.properties().name};
   std::unique_ptr<CudnnAttention> cudnn_;
   Context context_;
   CudaTarget target_{{}};

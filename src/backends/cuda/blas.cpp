@@ -164,7 +164,7 @@ class Blas::Plan {
   Handle<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> product_;
 };
 
-Blas::Blas(const std::string& card) : table_(fmt::format("{} cublaslt {}", card, cublasLtGetVersion())) {
+Blas::Blas(const std::string& gpu) : table_(fmt::format("{} cublaslt {}", gpu, cublasLtGetVersion())) {
   check_blas(cublasLtCreate(&handle_), "starting");
 }
 Blas::~Blas() { cublasLtDestroy(handle_); }

@@ -15,7 +15,7 @@ namespace lmsmith::cuda {
 
 class Blas {
  public:
-  explicit Blas(const std::string& card);
+  explicit Blas(const std::string& gpu);
   Blas(const Blas&) = delete;
   Blas& operator=(const Blas&) = delete;
   ~Blas();

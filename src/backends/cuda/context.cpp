@@ -12,7 +12,7 @@ namespace {
 constexpr int kWarp = 32;
 constexpr int kDefaultSharedBytes = 48 * 1024;
 
-// Of a block. It goes by capability, so that a card that is held to an older one's kernels has no more than that one.
+// Of a block. It goes by capability, so that a GPU that is held to an older one's kernels has no more than that one.
 size_t most_shared_bytes(int capability) {
   if (capability < 70) return kDefaultSharedBytes;
   if (capability < 80) return (capability == 75 ? 64 : 96) * kKiB;
@@ -21,7 +21,7 @@ size_t most_shared_bytes(int capability) {
 
 const char* remedy_for(cudaError_t status) {
   if (status == cudaErrorMemoryAllocation) return "free the GPU of other programs, or set a lower --memory-limit";
-  return "`lmsmith doctor` checks the driver, the card and this build";
+  return "`lmsmith doctor` checks the driver, the GPU and this build";
 }
 
 }  // namespace
@@ -42,7 +42,7 @@ Fit fit_kernel(const Context& context, const void* kernel, int64_t threads, int 
   const auto fitted = static_cast<int>(std::clamp<int64_t>(round_up(threads, kWarp), kWarp, most));
   const int shared = shared_bytes + fitted * shared_bytes_per_thread;
   if (shared + attributes.sharedSizeBytes > most_shared_bytes(context.abilities.capability))
-    fail("a kernel needs {} bytes of shared memory, which is more than this card has; `lmsmith doctor` names the card",
+    fail("a kernel needs {} bytes of shared memory, which is more than this GPU has; `lmsmith doctor` names the GPU",
          shared);
   if (shared + attributes.sharedSizeBytes > kDefaultSharedBytes && shared > attributes.maxDynamicSharedSizeBytes) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared), "reserving shared memory");
@@ -52,7 +52,7 @@ Fit fit_kernel(const Context& context, const void* kernel, int64_t threads, int 
   return {fitted, int64_t{std::max(resident, 1)} * context.abilities.multiprocessors};
 }
 
-Tensor ScratchPieces::take_bytes(int64_t bytes) {
+Tensor ScratchArena::take_bytes(int64_t bytes) {
   if (bytes == 0) return {};
   if (used_ + bytes > scratch_.bytes())
     fail("a kernel needs {} bytes of scratch, but {} were planned", used_ + bytes, scratch_.bytes());

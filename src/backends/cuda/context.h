@@ -30,7 +30,7 @@ struct Context {
   bool tf32 = false;
 };
 
-// How one kernel can be launched on this card, in this build.
+// How one kernel can be launched on this GPU, in this build.
 struct Fit {
   int threads;     // a whole number of warps
   int64_t blocks;  // that can be resident at once
@@ -45,9 +45,9 @@ Fit fit_kernel(const Context& context, const void* kernel, int64_t threads, int 
                int shared_bytes_per_thread);
 
 // Hands out consecutive, aligned pieces of an op's scratch, and fails if the target asked for too little.
-class ScratchPieces {
+class ScratchArena {
  public:
-  explicit ScratchPieces(const Context& context) : scratch_(context.scratch) {}
+  explicit ScratchArena(const Context& context) : scratch_(context.scratch) {}
 
   template <class T>
   T* take(int64_t count) {

@@ -1,6 +1,6 @@
-// Finds out which of this build's code the driver loads for the card.
-#include "backends/cuda/card.h"
+// Finds out which of this build's code the driver loads for the GPU.
 #include "backends/cuda/context.h"
+#include "backends/cuda/gpu.h"
 
 namespace lmsmith::cuda {
 namespace {

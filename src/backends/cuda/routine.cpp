@@ -6,7 +6,7 @@
 
 #include "backends/cuda/blas.h"
 #include "backends/cuda/collectives.h"
-#include "backends/cuda/lanes.h"
+#include "backends/cuda/stream_pool.h"
 #include "ops/loss.h"
 
 namespace lmsmith::cuda {
@@ -74,13 +74,13 @@ class GraphRoutine final : public Runnable {
   }
 
   void launch_side_by_side(size_t first, size_t end) {
-    if (!lanes_) lanes_.emplace();
-    lanes_->fork(context_.stream);
+    if (!pool_) pool_.emplace();
+    pool_->fork(context_.stream);
     for (size_t i = first; i < end; ++i) {
-      Context lane = lanes_->context_for(i, ops_[i], context_);
-      (*kernels_[i])(ops_[i], lane);
+      Context branch = pool_->context_for(i, ops_[i], context_);
+      (*kernels_[i])(ops_[i], branch);
     }
-    lanes_->join(context_.stream);
+    pool_->join(context_.stream);
   }
 
   void tune_once() {
@@ -101,7 +101,7 @@ class GraphRoutine final : public Runnable {
   std::vector<const Kernels::Kernel*> kernels_;
   Context context_;
   RunOptions options_;
-  std::optional<Lanes> lanes_;
+  std::optional<StreamPool> pool_;
   GraphInstance graph_;
 };
 

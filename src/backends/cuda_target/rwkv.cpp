@@ -58,7 +58,7 @@ int64_t rwkv_scratch_bytes(const Abilities& abilities, const Op& any) {
     return hopper_takes(abilities, op->layer) ? hopper_backward_bytes(op->d_out, round_up(chunks, 2))
                                               : sparse_bytes(abilities, op->layer, chunks);
   }
-  return any.as<Ternarise>() == nullptr ? 0 : kLanes * kMostReductionBlocks * int64_t{sizeof(int64_t)};
+  return any.as<Ternarise>() == nullptr ? 0 : kStreams * kMostReductionBlocks * int64_t{sizeof(int64_t)};
 }
 
 }  // namespace lmsmith::cuda

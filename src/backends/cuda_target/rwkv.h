@@ -7,10 +7,10 @@
 
 namespace lmsmith::cuda {
 
-constexpr int64_t kMostTileBytes = 99 * kKiB;  // the shared memory that a block can have on every card from Ampere on
+constexpr int64_t kMostTileBytes = 99 * kKiB;  // the shared memory that a block can have on every GPU from Ampere on
 inline bool spills_tiles(const Abilities& abilities) { return abilities.capability < 80; }
 
-// The pieces that each sequence is cut into, so that a few long ones still fill the card.
+// The pieces that each sequence is cut into, so that a few long ones still fill the GPU.
 int64_t wkv_segments(const Abilities& abilities, const wkv::Layer& layer);
 
 inline Heads heads_of(const sparse::Layer& layer) { return {layer.heads(), layer.heads(), sparse::kHead}; }

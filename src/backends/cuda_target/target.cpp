@@ -14,7 +14,7 @@ namespace {
 
 constexpr int64_t kCudnnOwnBytes = kMiB;
 constexpr int64_t kMostCudnnBytes = 2 * kGiB;
-constexpr int64_t kMostPieces = 8;  // that a kernel cuts its scratch into, each aligned
+constexpr int64_t kMostScratchArrays = 8;  // that a kernel cuts its scratch into, each aligned
 
 // The gradient of every score, and per-head copies of the gradients of queries, keys and values.
 int64_t cudnn_bytes_per_sequence(const AttentionBackward& op) {
@@ -74,7 +74,7 @@ int64_t bytes_wanted(const Abilities& abilities, const Op& any) {
   return rwkv_scratch_bytes(abilities, any);
 }
 
-// The copy engine wants rows that start on 16 bytes.
+// TMA wants rows that start on 16 bytes.
 bool has_aligned_rows(const Tensor& matrix) {
   return matrix.offset % 16 == 0 && matrix.cols * size_of(matrix.dtype) % 16 == 0;
 }
@@ -97,7 +97,7 @@ bool hopper_can(const Abilities& abilities, const Matmul& op) {
 }
 
 // Measured on an H100: ours wins where sums are short, so that hiding the epilogue counts, and its one tile shape
-// fills the card. In FP8 the library is ahead unless there is a bias.
+// fills the GPU. In FP8 the library is ahead unless there is a bias.
 bool beats_library(const Abilities& abilities, const Matmul& op) {
   const int64_t tiles = 2 * ceil_div(op.m(), 256) * ceil_div(op.n(), kHopperTileCols);
   const int64_t covered = round_up(tiles, abilities.multiprocessors) * 128 * kHopperTileCols;
@@ -126,16 +126,16 @@ bool hopper_takes(const Abilities& abilities, const Heads& heads, const Tensor& 
          length % kHopperHeadSize == 0;
 }
 
-// For each query: its gradient in fp32, two figures a note, and a float that leaves room for the counters.
-int64_t hopper_backward_bytes(const Tensor& out, int64_t notes) {
-  return out.size() / kHopperHeadSize * (kHopperHeadSize + 2 * notes + 1) * kFloat;
+// For each query: its gradient in fp32, each set's two statistics, and a float that leaves room for the counters.
+int64_t hopper_backward_bytes(const Tensor& out, int64_t sets) {
+  return out.size() / kHopperHeadSize * (kHopperHeadSize + 2 * sets + 1) * kFloat;
 }
 
 bool cudnn_takes(const Abilities& abilities, const Heads& heads, const Tensor& qkv, int64_t length) {
   // Blackwell's backward kernel has no deterministic mode.
-  const bool card = abilities.cudnn && abilities.capability >= 80 && abilities.capability / 10 != 10;
+  const bool gpu = abilities.cudnn && abilities.capability >= 80 && abilities.capability / 10 != 10;
   // At other lengths, the deterministic kernel of cuDNN 9.14 goes out of bounds.
-  return card && size_of(qkv.dtype) == 2 && heads.size % 8 == 0 && heads.size <= 128 && length % 128 == 0;
+  return gpu && size_of(qkv.dtype) == 2 && heads.size % 8 == 0 && heads.size <= 128 && length % 128 == 0;
 }
 
 int64_t cudnn_slice(const Abilities& abilities, const AttentionBackward& op) {
@@ -169,7 +169,7 @@ bool CudaTarget::offers(const Op& fused) const {
 
 int64_t CudaTarget::scratch_bytes(const Op& op) const {
   const int64_t wanted = bytes_wanted(abilities_, op);
-  return wanted == 0 ? 0 : wanted + kMostPieces * kBufferAlignment;
+  return wanted == 0 ? 0 : wanted + kMostScratchArrays * kBufferAlignment;
 }
 
 }  // namespace lmsmith::cuda

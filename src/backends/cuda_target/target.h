@@ -14,12 +14,12 @@ namespace lmsmith::cuda {
 
 constexpr int64_t kFloat = sizeof(float);
 
-// The defaults describe the card that is assumed when there is none.
+// The defaults describe the GPU that is assumed when there is none.
 struct Abilities {
   int capability = 90;
   int multiprocessors = 132;
   bool cudnn = true;
-  bool hopper_kernels = true;  // whether the card and the build both have wgmma
+  bool hopper_kernels = true;  // whether the GPU and the build both have wgmma
 };
 
 class CudaTarget final : public Target {
@@ -34,7 +34,7 @@ class CudaTarget final : public Target {
 };
 
 constexpr int64_t kEmbedChunk = 16;  // sorted rows that one thread adds up
-constexpr int64_t kLanes = 8;        // streams for ops that run side by side
+constexpr int64_t kStreams = 8;      // streams for ops that run side by side
 constexpr unsigned kMostReductionBlocks = 2048;
 constexpr int64_t kLongestFastFp8Sum = 8192;
 constexpr int64_t kHopperTileCols = 192;
@@ -57,8 +57,9 @@ inline std::array<Matmul, 2> gradient_products(const HeadGradient& op, const Ten
 
 // Attention goes to our wgmma kernels, else to cuDNN, else to the portable ones.
 bool hopper_takes(const Abilities& abilities, const Heads& heads, const Tensor& qkv, int64_t length);
-// The scratch of their backward pass, which leaves one note on each query, or with a mask one for each tile of keys.
-int64_t hopper_backward_bytes(const Tensor& out, int64_t notes);
+// The scratch of their backward pass, which leaves one set of row statistics for each query, or with a mask one for
+// each tile of keys.
+int64_t hopper_backward_bytes(const Tensor& out, int64_t sets);
 bool cudnn_takes(const Abilities& abilities, const Heads& heads, const Tensor& qkv, int64_t length);
 // The sequences that cuDNN's backward kernel gets at a time; 0 if it gets none.
 int64_t cudnn_slice(const Abilities& abilities, const AttentionBackward& op);

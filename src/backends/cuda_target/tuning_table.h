@@ -12,7 +12,7 @@ namespace lmsmith::cuda {
 // A line of the file is the number of a candidate, a space, and the product that it is for.
 class TuningTable {
  public:
-  // `setting` names all that decides the candidates: the card and the library's version.
+  // `setting` names all that decides the candidates: the GPU and the library's version.
   explicit TuningTable(std::string setting);
 
   // The table's choice among `candidates`; if it has none, that of `measure`, which is then added.

@@ -84,13 +84,13 @@ void attention_backward(const AttentionBackward& op) {
   d_qkv.store(op.d_qkv);
 }
 
-// `direction` is 1 to turn and -1 to turn back.
-void turn(double* head, const double* turns, int64_t size, double direction) {
+// `direction` is 1 to rotate and -1 to rotate back.
+void rotate(double* head, const double* cos_sin, int64_t size, double direction) {
   for (int64_t j = 0; j < size / 2; ++j) {
     const double x = head[j];
     const double y = head[j + size / 2];
-    head[j] = x * turns[2 * j] - direction * y * turns[2 * j + 1];
-    head[j + size / 2] = y * turns[2 * j] + direction * x * turns[2 * j + 1];
+    head[j] = x * cos_sin[2 * j] - direction * y * cos_sin[2 * j + 1];
+    head[j + size / 2] = y * cos_sin[2 * j] + direction * x * cos_sin[2 * j + 1];
   }
 }
 
@@ -101,7 +101,7 @@ double inverse_rms(const double* head, int64_t size, float epsilon) {
 void rotary(const Rotary& op) {
   const int64_t size = op.heads.size;
   Matrix x(op.in);
-  Matrix turns(op.turns);
+  Matrix cos_sin(op.cos_sin);
   const Matrix query_gain(op.norm.query_gain, 1, size, 1);
   const Matrix key_gain(op.norm.key_gain, 1, size, 1);
   for (int64_t row = 0; row < x.rows(); ++row) {
@@ -109,7 +109,7 @@ void rotary(const Rotary& op) {
       double* head = &x(row, h * size);
       const double scale = op.norm.enabled ? inverse_rms(head, size, op.norm.epsilon) : 1;
       for (int64_t j = 0; j < size; ++j) head[j] *= scale * (h < op.heads.queries ? query_gain : key_gain)[j];
-      turn(head, &turns(start_of(op.start) + row % op.length, 0), size, 1);
+      rotate(head, &cos_sin(start_of(op.start) + row % op.length, 0), size, 1);
     }
   }
   x.store(op.out);
@@ -119,13 +119,13 @@ void rotary_backward(const RotaryBackward& op) {
   const int64_t size = op.heads.size;
   Matrix x(op.in);
   Matrix d(op.d_out);
-  Matrix turns(op.turns);
+  Matrix cos_sin(op.cos_sin);
   const std::array gains{Matrix(op.norm.query_gain, 1, size, 1), Matrix(op.norm.key_gain, 1, size, 1)};
   std::array d_gains{Matrix(1, size), Matrix(1, size)};
   for (int64_t row = 0; row < d.rows(); ++row) {
     for (int64_t h = 0; h < op.heads.queries + op.heads.keys; ++h) {
       double* d_head = &d(row, h * size);
-      turn(d_head, &turns(row % op.length, 0), size, -1);
+      rotate(d_head, &cos_sin(row % op.length, 0), size, -1);
       if (!op.norm.enabled) continue;
       const size_t kind = h < op.heads.queries ? 0 : 1;
       const double* head = &x(row, h * size);

@@ -11,12 +11,12 @@
 namespace lmsmith::reference {
 namespace {
 
-struct Curve {
-  double value, slope;
+struct Dual {
+  double value, derivative;
 };
 
 // For SwiGLU, the function of the gate.
-Curve curve(Activation kind, double x) {
+Dual evaluate(Activation kind, double x) {
   const double sigmoid = 1 / (1 + std::exp(-x));
   switch (kind) {
     case Activation::gelu: {
@@ -24,7 +24,7 @@ Curve curve(Activation kind, double x) {
       const double t = std::tanh(k * (x + 0.044715 * x * x * x));
       return {x / 2 * (1 + t), (1 + t) / 2 + x / 2 * (1 - t * t) * k * (1 + 3 * 0.044715 * x * x)};
     }
-    case Activation::relu2: return x <= 0 ? Curve{0, 0} : Curve{x * x, 2 * x};
+    case Activation::relu2: return x <= 0 ? Dual{0, 0} : Dual{x * x, 2 * x};
     case Activation::swiglu: return {x * sigmoid, sigmoid + x * sigmoid * (1 - sigmoid)};
     case Activation::tanh: return {std::tanh(x), 1 - std::tanh(x) * std::tanh(x)};
     case Activation::sigmoid: return {sigmoid, sigmoid * (1 - sigmoid)};
@@ -37,7 +37,7 @@ void activate(const Activate& op) {
   Matrix out = Matrix::zeros_like(op.out);
   for (int64_t i = 0; i < out.rows(); ++i) {
     for (int64_t j = 0; j < out.cols(); ++j) {
-      out(i, j) = curve(op.kind, in(i, j)).value * (op.kind == Activation::swiglu ? in(i, out.cols() + j) : 1);
+      out(i, j) = evaluate(op.kind, in(i, j)).value * (op.kind == Activation::swiglu ? in(i, out.cols() + j) : 1);
     }
   }
   out.store(op.out);
@@ -49,8 +49,8 @@ void activate_backward(const ActivateBackward& op) {
   Matrix d_in = Matrix::zeros_like(op.d_in);
   for (int64_t i = 0; i < d_out.rows(); ++i) {
     for (int64_t j = 0; j < d_out.cols(); ++j) {
-      const Curve at = curve(op.kind, in(i, j));
-      d_in(i, j) = d_out(i, j) * at.slope;
+      const Dual at = evaluate(op.kind, in(i, j));
+      d_in(i, j) = d_out(i, j) * at.derivative;
       if (op.kind != Activation::swiglu) continue;
       d_in(i, j) *= in(i, d_out.cols() + j);
       d_in(i, d_out.cols() + j) = d_out(i, j) * at.value;

@@ -1,8 +1,8 @@
 // What attention's two passes share: 64 x 64 tiles, their products, and the order of the work.
 #pragma once
 
-#include "backends/cuda/hopper/piece.cuh"
-#include "backends/cuda/hopper/ring.cuh"
+#include "backends/cuda/hopper/pipeline.cuh"
+#include "backends/cuda/hopper/subtile.cuh"
 #include "ops/sparse_attention.h"
 
 namespace lmsmith::cuda::hopper {
@@ -24,46 +24,44 @@ __device__ inline void round_tile(Rounded& rounded, const Sums& sums) {
   for (int i = 0; i < 16; ++i) rounded[i] = round_pair(sums[2 * i], sums[2 * i + 1]);
 }
 
-#define LMSMITH_PRODUCT_64 "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" LMSMITH_NAMES_32 "}, "
+#define LMSMITH_WGMMA_64 "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" LMSMITH_NAMES_32 "}, "
 
-__device__ inline void product_step(Sums& sums, const uint32_t* a, uint64_t b) {
-  asm volatile(LMSMITH_PRODUCT_64 "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
+__device__ inline void wgmma_64(Sums& sums, const uint32_t* a, uint64_t b) {
+  asm volatile(LMSMITH_WGMMA_64 "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
                : LMSMITH_SUMS_32(sums, 0)
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
 
 // Sums over the columns of both tiles, or `kDown` their rows.
 template <int kAdd, int kDown>
-__device__ void product_step(Sums& sums, uint64_t a, uint64_t b) {
-  asm volatile(LMSMITH_PRODUCT_64 "%32, %33, %34, 1, 1, %35, %35;"
+__device__ void wgmma_64(Sums& sums, uint64_t a, uint64_t b) {
+  asm volatile(LMSMITH_WGMMA_64 "%32, %33, %34, 1, 1, %35, %35;"
                : LMSMITH_SUMS_32(sums, 0)
                : "l"(a), "l"(b), "n"(kAdd), "n"(kDown));
 }
 
 template <int kAdd, int kDown>
-__device__ void start_product(Sums& sums, uint32_t a, uint32_t b) {
+__device__ void start_gemm(Sums& sums, uint32_t a, uint32_t b) {
   constexpr int kStep = kDown != 0 ? 128 : 2;  // descriptors count 16 bytes
-  begin_products();
-  product_step<kAdd, kDown>(sums, describe_tile(a), describe_tile(b));
+  wgmma_fence();
+  wgmma_64<kAdd, kDown>(sums, wgmma_descriptor(a), wgmma_descriptor(b));
 #pragma unroll
   for (int step = 1; step < 4; ++step)
-    product_step<1, kDown>(sums, describe_tile(a) + kStep * step, describe_tile(b) + kStep * step);
-  commit_products();
+    wgmma_64<1, kDown>(sums, wgmma_descriptor(a) + kStep * step, wgmma_descriptor(b) + kStep * step);
+  wgmma_commit();
 }
 
 // Each starts one product, as a group to wait for. This one is sums = own other^T. `own` comes from shared memory
 // although it never changes: held in registers across a loop, CUDA 13.0's assembler reuses them for other values.
-__device__ inline void start_comparing(Sums& sums, uint32_t own, uint32_t other) {
-  start_product<0, 0>(sums, own, other);
-}
+__device__ inline void start_qk_gemm(Sums& sums, uint32_t own, uint32_t other) { start_gemm<0, 0>(sums, own, other); }
 
 // sums += weights other
-__device__ inline void start_mixing(Sums& sums, Rounded& weights, uint32_t other) {
+__device__ inline void start_pv_gemm(Sums& sums, Rounded& weights, uint32_t other) {
   pin(weights);
-  begin_products();
+  wgmma_fence();
 #pragma unroll
-  for (int step = 0; step < 4; ++step) product_step(sums, weights + 4 * step, describe_tile(other) + 128 * step);
-  commit_products();
+  for (int step = 0; step < 4; ++step) wgmma_64(sums, weights + 4 * step, wgmma_descriptor(other) + 128 * step);
+  wgmma_commit();
 }
 
 struct AttentionShape {
@@ -107,31 +105,31 @@ __device__ inline uint32_t chosen_tiles(const sparse::Choice* choices, int64_t q
   return bits;
 }
 
-// By a warpgroup, into room that no product reads any longer.
-__device__ inline void stage_tile(uint32_t room, const Rounded& tile) {
+// By a warpgroup, into shared memory that no product reads any longer.
+__device__ inline void stage_tile(uint32_t staging, const Rounded& tile) {
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
-    store_matrices(piece_address(room, warp() % 4 * 16 + lane() % 16, 2 * step + lane() / 16),
+    store_matrices(subtile_address(staging, warp() % 4 * 16 + lane() % 16, 2 * step + lane() / 16),
                    {tile[4 * step], tile[4 * step + 1], tile[4 * step + 2], tile[4 * step + 3]});
   }
 }
 
 // Each of a lane's two rows has its own factor.
-__device__ inline void stage_result(uint32_t room, const Sums& sums, float upper_factor, float lower_factor) {
+__device__ inline void stage_result(uint32_t staging, const Sums& sums, float upper_factor, float lower_factor) {
   Rounded tile;
 #pragma unroll
   for (int i = 0; i < 16; ++i) {
     const float factor = i % 2 == 0 ? upper_factor : lower_factor;
     tile[i] = round_pair(sums[2 * i] * factor, sums[2 * i + 1] * factor);
   }
-  stage_tile(room, tile);
+  stage_tile(staging, tile);
 }
 
 // By a warp.
 template <DType kFp8Type>
-__device__ void write_piece(const Destination& to, uint32_t piece, int row, int col) {
+__device__ void write_subtile(const Destination& to, uint32_t subtile, int row, int col) {
   LaneRows rows;
-  read_piece(rows, piece);
+  read_subtile(rows, subtile);
   const LaneShare share(to, row, col);
   share.store(to.values, rows);
   share.sum_columns(rows);

@@ -1,4 +1,4 @@
-// The head's product, with an epilogue that turns each logit into E = 2^(logit log2(e) - shift).
+// The head's product, with an epilogue that makes each logit into E = 2^(logit log2(e) - shift).
 //
 // A softmax needs a shift that keeps its exponentials in range, and the target's own logit will do: it is one dot
 // product, known beforehand. E then overflows only for a token whose loss is over 115 nats, and the step is skipped as
@@ -12,10 +12,10 @@ namespace lmsmith::cuda::hopper {
 
 constexpr float kHeadroom = 40;  // the target's E is 2 to the minus this, which leaves the range above for others
 
-// What becomes of E. Under a soft cap, what is stored is E times the cap's slope.
+// What becomes of E. Under a soft cap, what is stored is E times the cap's derivative.
 enum class Exponentials : uint8_t {
   stored_and_summed,  // from bf16
-  summed,             // from FP8; the target's own is noted too
+  summed,             // from FP8; the target's own is kept too
   quantised,          // from FP8, to e5m2
 };
 
@@ -75,10 +75,10 @@ class ExponentialEpilogue {
     return {exponential(logits.x, quarter, col), exponential(logits.y, quarter, col + 1)};
   }
 
-  __device__ void finish(int piece) {
+  __device__ void finish(int subtile) {
     LaneRows rows;
-    read_piece(rows, place_.room);
-    const LaneShare share = place_.share(args_.result, piece);
+    read_subtile(rows, place_.staging);
+    const LaneShare share = place_.share(args_.result, subtile);
     if constexpr (kUse == Exponentials::quantised) {
       share.quantise<DType::e5m2>(rows, quantiser_);
     } else {
@@ -135,7 +135,7 @@ void launch_exponentials(const Context& context, const Tensor& hidden, const Ten
 }
 
 // Each row's sum of E, in scratch.
-inline float* sum_exponentials(const Context& context, const ExponentialArguments& arguments, ScratchPieces& scratch) {
+inline float* sum_exponentials(const Context& context, const ExponentialArguments& arguments, ScratchArena& scratch) {
   const Destination& shape = arguments.result;
   const Total total{scratch.take_bytes(shape.rows * size_of(DType::f32))};
   sum_partials(context, arguments.partials, ceil_div(shape.cols, kTileCols), shape.rows, &total, 1);

@@ -1,39 +1,38 @@
-// A matrix product whose epilogue is free.
+// A persistent, warp-specialised GEMM with CUTLASS's ping-pong schedule, which hides the epilogue.
 //
-// With 768 terms a sum, an activation takes a third as long as the product, and libraries run the two in turn. Here a
-// block stays resident, and two warpgroups take 128 x 192 tiles alternately: while one has the tensor cores, the other
-// finishes its tile. A third feeds both through a ring of stages. Blocks come in pairs that work on the same columns,
-// and each fetches half of B for both.
+// At k = 768 an activation takes a third as long as the mainloop, and libraries run one after the other. Here two
+// consumer warpgroups take 128 x 192 tiles alternately: one runs its WGMMA mainloop while the other runs its epilogue.
+// A producer warp fills the pipeline by TMA. A cluster's two blocks share their columns, and each multicasts half of B.
 //
-// An Epilogue is made for each tile by each warp, which owns 32 rows, before the product starts:
+// An Epilogue is made for each tile by each warp, which owns 32 rows, before the mainloop:
 //   Epilogue(const Arguments&, const WarpPlace&);
 //   float2 adjust(float2 sums, int quarter, int col);   two neighbours, before they are rounded to bf16
 //   static constexpr bool kStores;                      if not, nothing is rounded and `finish` is not called
-//   void finish(int piece);                             the rounded 32 x 64 piece is in shared memory
+//   void finish(int subtile);                             the rounded 32 x 64 subtile is in shared memory
 //   void end();
 #pragma once
 
-#include "backends/cuda/hopper/piece.cuh"
-#include "backends/cuda/hopper/ring.cuh"
+#include "backends/cuda/hopper/pipeline.cuh"
+#include "backends/cuda/hopper/subtile.cuh"
 
 namespace lmsmith::cuda::hopper {
 
 enum class Inputs : uint8_t {
   bf16,         // B is stored [n, k]
   bf16_by_row,  // B is stored [k, n]
-  bf16_gated,   // B is stored [n, k], and each piece takes 32 columns from its first half and 32 from its second
+  bf16_gated,   // B is stored [n, k], and each subtile takes 32 columns from its first half and 32 from its second
   e4m3,
   e5m2,  // A; B is e4m3
 };
 
 constexpr int kTileRows = 128;
 constexpr int kTileCols = kHopperTileCols;
-constexpr int kPieces = kTileCols / kPieceCols;
+constexpr int kSubtiles = kTileCols / kSubtileCols;
 constexpr int kTileBytesA = kTileRows * kSwizzleBytes;
 constexpr int kTileBytesB = kTileCols * kSwizzleBytes;
-constexpr int kRoomBytes = 2 * kPieceBytes;  // a warp's: the piece, and as much again for the epilogue
-using Stages = Ring<4, kTileBytesA + kTileBytesB>;
-constexpr int kGemmSharedBytes = 1024 + Stages::kBytes + 8 * kRoomBytes + Stages::kBarrierBytes;
+constexpr int kStagingBytes = 2 * kSubtileBytes;  // a warp's: the subtile, and as much again for the epilogue
+using Stages = Pipeline<4, kTileBytesA + kTileBytesB>;
+constexpr int kGemmSharedBytes = 1024 + Stages::kBytes + 8 * kStagingBytes + Stages::kBarrierBytes;
 
 struct GemmShape {
   int m, n, k;
@@ -55,53 +54,55 @@ struct GemmShape {
 struct WarpPlace {
   GemmShape shape;
   int row, col;
-  uint32_t room;
+  uint32_t staging;
 
   // In `adjust`, a lane has one row of each quarter of the warp's.
   __device__ int row_in(int quarter) const { return row + 8 * quarter + lane() / 4; }
 
-  __device__ LaneShare share(const Destination& to, int piece) const { return {to, row, col + piece * kPieceCols}; }
+  __device__ LaneShare share(const Destination& to, int subtile) const {
+    return {to, row, col + subtile * kSubtileCols};
+  }
 };
 
 LMSMITH_HOST_DEVICE constexpr int stage_depth(Inputs inputs) { return inputs >= Inputs::e4m3 ? 128 : 64; }
 
-#define LMSMITH_PRODUCT_192(types, flags)                                                                   \
+#define LMSMITH_WGMMA_192(types, flags)                                                                     \
   asm volatile("wgmma.mma_async.sync.aligned.m64n192" types " {" LMSMITH_NAMES_96 "}, %96, %97, " flags ";" \
                : LMSMITH_SUMS_32(sums, 0), LMSMITH_SUMS_32(sums, 32), LMSMITH_SUMS_32(sums, 64)             \
                : "l"(a), "l"(b))
 
 template <Inputs kInputs>
-__device__ void add_product(float (&sums)[96], uint64_t a, uint64_t b) {
+__device__ void wgmma(float (&sums)[96], uint64_t a, uint64_t b) {
   if constexpr (kInputs == Inputs::bf16 || kInputs == Inputs::bf16_gated)
-    LMSMITH_PRODUCT_192("k16.f32.bf16.bf16", "1, 1, 1, 0, 0");
-  if constexpr (kInputs == Inputs::bf16_by_row) LMSMITH_PRODUCT_192("k16.f32.bf16.bf16", "1, 1, 1, 0, 1");
-  if constexpr (kInputs == Inputs::e4m3) LMSMITH_PRODUCT_192("k32.f32.e4m3.e4m3", "1, 1, 1");
-  if constexpr (kInputs == Inputs::e5m2) LMSMITH_PRODUCT_192("k32.f32.e5m2.e4m3", "1, 1, 1");
+    LMSMITH_WGMMA_192("k16.f32.bf16.bf16", "1, 1, 1, 0, 0");
+  if constexpr (kInputs == Inputs::bf16_by_row) LMSMITH_WGMMA_192("k16.f32.bf16.bf16", "1, 1, 1, 0, 1");
+  if constexpr (kInputs == Inputs::e4m3) LMSMITH_WGMMA_192("k32.f32.e4m3.e4m3", "1, 1, 1");
+  if constexpr (kInputs == Inputs::e5m2) LMSMITH_WGMMA_192("k32.f32.e5m2.e4m3", "1, 1, 1");
 }
 
 template <Inputs kInputs>
-__device__ void feed(Stages ring, const CUtensorMap& a, const CUtensorMap& b, const GemmShape& shape) {
+__device__ void produce(Stages pipeline, const CUtensorMap& a, const CUtensorMap& b, const GemmShape& shape) {
   const int half = static_cast<int>(blockIdx.x % 2);
   for (int job = static_cast<int>(blockIdx.x / 2); job < shape.jobs(); job += static_cast<int>(gridDim.x / 2)) {
     const int2 corner = shape.corner(job);
 #pragma unroll 1
-    for (int k = 0; k < shape.k; k += stage_depth(kInputs), ++ring) {
-      const uint32_t b_tile = ring.slot() + kTileBytesA;
-      ring.await_emptied();
-      ring.filled().arrive_expecting(Stages::kSlotBytes);
-      load_box(ring.slot(), a, k, corner.x, ring.filled());
+    for (int k = 0; k < shape.k; k += stage_depth(kInputs), ++pipeline) {
+      const uint32_t b_tile = pipeline.stage() + kTileBytesA;
+      pipeline.wait_empty();
+      pipeline.full().arrive_expecting(Stages::kStageBytes);
+      tma_load(pipeline.stage(), a, k, corner.x, pipeline.full());
       if constexpr (kInputs == Inputs::bf16_by_row) {
-        for (int box = 0; box < kPieces; ++box) {
-          load_box_for_both(b_tile + (2 * box + half) * 32 * kSwizzleBytes, b, corner.y + box * kPieceCols,
-                            k + 32 * half, ring.filled());
+        for (int box = 0; box < kSubtiles; ++box) {
+          tma_multicast(b_tile + (2 * box + half) * 32 * kSwizzleBytes, b, corner.y + box * kSubtileCols, k + 32 * half,
+                        pipeline.full());
         }
       } else if constexpr (kInputs == Inputs::bf16_gated) {
-        for (int box = 0; box < kPieces; ++box) {
-          load_box_for_both(b_tile + (2 * box + half) * 32 * kSwizzleBytes, b, k,
-                            (half * shape.n + corner.y) / 2 + 32 * box, ring.filled());
+        for (int box = 0; box < kSubtiles; ++box) {
+          tma_multicast(b_tile + (2 * box + half) * 32 * kSwizzleBytes, b, k,
+                        (half * shape.n + corner.y) / 2 + 32 * box, pipeline.full());
         }
       } else {
-        load_box_for_both(b_tile + half * kTileBytesB / 2, b, k, corner.y + half * kTileCols / 2, ring.filled());
+        tma_multicast(b_tile + half * kTileBytesB / 2, b, k, corner.y + half * kTileCols / 2, pipeline.full());
       }
     }
   }
@@ -109,26 +110,26 @@ __device__ void feed(Stages ring, const CUtensorMap& a, const CUtensorMap& b, co
 
 // The two 64-row products take alternate groups of eight rows, which leaves each warp with 32 rows in a run.
 template <Inputs kInputs>
-__device__ void multiply_stage(float (&sums)[2][96], const Stages& ring) {
+__device__ void mainloop_stage(float (&sums)[2][96], const Stages& pipeline) {
   constexpr bool kByRow = kInputs == Inputs::bf16_by_row;
-  const uint64_t a = describe_tile(ring.slot(), 2048);
-  const uint64_t b = describe_tile(ring.slot() + kTileBytesA, 1024, kByRow ? 64 * kSwizzleBytes : 16);
-  begin_products();
+  const uint64_t a = wgmma_descriptor(pipeline.stage(), 2048);
+  const uint64_t b = wgmma_descriptor(pipeline.stage() + kTileBytesA, 1024, kByRow ? 64 * kSwizzleBytes : 16);
+  wgmma_fence();
 #pragma unroll
   for (int step = 0; step < 4; ++step) {  // descriptors count 16 bytes
-    add_product<kInputs>(sums[0], a + 2 * step, b + (kByRow ? 128 : 2) * step);
-    add_product<kInputs>(sums[1], a + 2 * step + 64, b + (kByRow ? 128 : 2) * step);
+    wgmma<kInputs>(sums[0], a + 2 * step, b + (kByRow ? 128 : 2) * step);
+    wgmma<kInputs>(sums[1], a + 2 * step + 64, b + (kByRow ? 128 : 2) * step);
   }
-  commit_products();
+  wgmma_commit();
 }
 
 template <class Epilogue>
-__device__ void finish_tile(const float (&sums)[2][96], Epilogue& epilogue, const WarpPlace& place) {
+__device__ void run_epilogue(const float (&sums)[2][96], Epilogue& epilogue, const WarpPlace& place) {
 #pragma unroll
-  for (int piece = 0; piece < kPieces; ++piece) {
+  for (int subtile = 0; subtile < kSubtiles; ++subtile) {
     __syncwarp();
 #pragma unroll
-    for (int group = 8 * piece; group < 8 * piece + 8; ++group) {
+    for (int group = 8 * subtile; group < 8 * subtile + 8; ++group) {
       uint32_t rounded[4];
 #pragma unroll
       for (int quarter = 0; quarter < 4; ++quarter) {
@@ -136,46 +137,47 @@ __device__ void finish_tile(const float (&sums)[2][96], Epilogue& epilogue, cons
         const float2 adjusted = epilogue.adjust({pair[0], pair[1]}, quarter, 8 * group);
         rounded[quarter] = round_pair(adjusted.x, adjusted.y);
       }
-      if constexpr (Epilogue::kStores) store_matrices(piece_address(place.room, lane(), group % 8), rounded);
+      if constexpr (Epilogue::kStores) store_matrices(subtile_address(place.staging, lane(), group % 8), rounded);
     }
     __syncwarp();
-    if constexpr (Epilogue::kStores) epilogue.finish(piece);
+    if constexpr (Epilogue::kStores) epilogue.finish(subtile);
   }
   epilogue.end();
 }
 
 template <Inputs kInputs, class Epilogue>
-__device__ void compute(Stages ring, int warp, const GemmShape& shape, const typename Epilogue::Arguments& arguments) {
-  const int team = warp / 4;
+__device__ void consume(Stages pipeline, int warp, const GemmShape& shape,
+                        const typename Epilogue::Arguments& arguments) {
+  const int consumer = warp / 4;
   const int pairs = static_cast<int>(gridDim.x / 2);
-  const int stages = (shape.k + stage_depth(kInputs) - 1) / stage_depth(kInputs);
+  const int k_tiles = (shape.k + stage_depth(kInputs) - 1) / stage_depth(kInputs);
   const auto release_previous = [&] {
-    if (lane() < 2) (ring - 1).emptied().arrive_in(lane());
+    if (lane() < 2) (pipeline - 1).empty().arrive_in(lane());
   };
-  ring.count = team * stages;
-  for (int job = static_cast<int>(blockIdx.x / 2) + team * pairs; job < shape.jobs(); job += 2 * pairs) {
+  pipeline.count = consumer * k_tiles;
+  for (int job = static_cast<int>(blockIdx.x / 2) + consumer * pairs; job < shape.jobs(); job += 2 * pairs) {
     const int2 corner = shape.corner(job);
-    const WarpPlace place{shape, corner.x + warp % 4 * kPieceRows, corner.y,
-                          ring.slots + Stages::kBytes + warp * kRoomBytes};
+    const WarpPlace place{shape, corner.x + warp % 4 * kSubtileRows, corner.y,
+                          pipeline.stages + Stages::kBytes + warp * kStagingBytes};
     Epilogue epilogue(arguments, place);
     float sums[2][96] = {};
     pin(sums[0]);
     pin(sums[1]);
-    if (job >= pairs) await_turn(1 + team);
+    if (job >= pairs) named_barrier_sync(1 + consumer);
 #pragma unroll 1
-    for (int stage = 0; stage < stages; ++stage, ++ring) {
-      ring.await_filled();
-      multiply_stage<kInputs>(sums, ring);
-      await_products<1>();
-      if (stage > 0) release_previous();
+    for (int k = 0; k < k_tiles; ++k, ++pipeline) {
+      pipeline.wait_full();
+      mainloop_stage<kInputs>(sums, pipeline);
+      wgmma_wait<1>();
+      if (k > 0) release_previous();
     }
-    if (job + pairs < shape.jobs()) give_turn(2 - team);
-    await_products<0>();
+    if (job + pairs < shape.jobs()) named_barrier_arrive(2 - consumer);
+    wgmma_wait<0>();
     pin(sums[0]);
     pin(sums[1]);
     release_previous();
-    ring.count += stages;  // the other team's
-    finish_tile(sums, epilogue, place);
+    pipeline.count += k_tiles;  // the other consumer's
+    run_epilogue(sums, epilogue, place);
   }
 }
 
@@ -183,15 +185,15 @@ template <Inputs kInputs, class Epilogue>
 __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(3 * kWarpgroup, 1)
     gemm_kernel(const __grid_constant__ CUtensorMap a, const __grid_constant__ CUtensorMap b, const GemmShape shape,
                 const __grid_constant__ typename Epilogue::Arguments arguments) {
-  const Stages ring{shared_start(), shared_start() + Stages::kBytes + 8 * kRoomBytes};
-  if (threadIdx.x == 0) ring.init(1, 2 * kWarpsAGroup);  // a team's warps, in both blocks
+  const Stages pipeline{shared_start(), shared_start() + Stages::kBytes + 8 * kStagingBytes};
+  if (threadIdx.x == 0) pipeline.init(1, 2 * kWarpsAGroup);  // a consumer's warps, in both blocks
   sync_cluster();
   if (const int warp = uniform_warp(); warp < 4) {
     give_up_registers<24>();
-    if (warp == 0 && elected()) feed<kInputs>(ring, a, b, shape);
+    if (warp == 0 && elected()) produce<kInputs>(pipeline, a, b, shape);
   } else {
     claim_registers<240>();
-    compute<kInputs, Epilogue>(ring, warp - 4, shape, arguments);
+    consume<kInputs, Epilogue>(pipeline, warp - 4, shape, arguments);
   }
   sync_cluster();  // the other block may still arrive at this one's barriers
 }

@@ -59,7 +59,7 @@ __global__ void scale_rows_kernel(Rows r, Bf16* matrix) {
 
 void head_gradient(const HeadGradient& op, Context& context) {
   const int64_t count = op.hidden.rows;
-  ScratchPieces scratch(context);
+  ScratchArena scratch(context);
   const Tensor workspace = scratch.take_bytes(blas_workspace_bytes(context.abilities));
   Tensor scaled_hidden = op.hidden;
   scaled_hidden.address = scratch.take<std::byte>(op.hidden.bytes());

@@ -51,7 +51,7 @@ void logit_gradient(const LogitGradient& op, Context& context) {
   const Matmul& product = op.product;
   const CrossEntropy& loss = op.loss;
   const int64_t count = product.m();
-  ScratchPieces scratch(context);
+  ScratchArena scratch(context);
   const Rows rows{{static_cast<int>(loss.shape.vocab), loss.shape.soft_cap, scratch.take<float>(count),
                    Destination::of(product.out, loss.also, scratch),
                    scratch.take<float>(ceil_div(product.n(), kTileCols) * count), product.a_scale.data<Fp8Scale>(),

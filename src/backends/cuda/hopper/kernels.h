@@ -1,4 +1,4 @@
-// The kernels that need Hopper's own instructions. Other cards do the same work unfused, or through the libraries.
+// The kernels that need Hopper's own instructions. Other GPUs do the same work unfused, or through the libraries.
 #pragma once
 
 #include "backends/cuda/context.h"

@@ -1,4 +1,4 @@
-// Hopper's instructions, as functions: barriers, the tensor copy engine and warpgroup products.
+// Hopper's instructions, as functions: mbarriers, TMA and WGMMA.
 #pragma once
 
 #include <cuda.h>
@@ -21,14 +21,14 @@ __device__ inline uint32_t shared_start() {
 __device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 __device__ inline int uniform_warp() { return uniform(warp()); }
 
-// True in one lane of a whole warp. Unlike a test of the lane's number, it lets the copy engine be driven in line.
+// True in one lane of a whole warp. Unlike a test of the lane's number, it lets TMA be driven in line.
 __device__ inline bool elected() {
   uint32_t chosen = 0;
   asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one; }" : "=r"(chosen));
   return chosen != 0;
 }
 
-// A barrier in shared memory, which counts arrivals and the copy engine's bytes.
+// An mbarrier in shared memory, which counts arrivals and TMA's bytes.
 struct Barrier {
   uint32_t address;
 
@@ -60,14 +60,14 @@ struct Barrier {
 __device__ inline void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 __device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
-// Lets the tensor cores and the copy engine see what this thread has stored in shared memory.
+// Lets the tensor cores and TMA see what this thread has stored in shared memory.
 __device__ inline void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 __device__ inline void sync_warpgroup() { asm volatile("bar.sync %0, 128;" ::"r"(1 + warp() / 4) : "memory"); }
 
 // Named barriers between two warpgroups.
-__device__ inline void await_turn(int id) { asm volatile("bar.sync %0, 256;" ::"r"(id) : "memory"); }
-__device__ inline void give_turn(int id) { asm volatile("bar.arrive %0, 256;" ::"r"(id) : "memory"); }
+__device__ inline void named_barrier_sync(int id) { asm volatile("bar.sync %0, 256;" ::"r"(id) : "memory"); }
+__device__ inline void named_barrier_arrive(int id) { asm volatile("bar.arrive %0, 256;" ::"r"(id) : "memory"); }
 
 template <int kRegisters>
 __device__ void give_up_registers() {
@@ -81,7 +81,7 @@ __device__ void claim_registers() {
 // For boxes of `box_rows` rows of 128 bytes, swizzled. What lies outside the matrix reads as zeros.
 CUtensorMap tensor_map(const Tensor& matrix, int box_rows);
 
-__device__ inline void load_box(uint32_t to, const CUtensorMap& map, int col, int row, Barrier arrived) {
+__device__ inline void tma_load(uint32_t to, const CUtensorMap& map, int col, int row, Barrier arrived) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
           to),
@@ -90,7 +90,7 @@ __device__ inline void load_box(uint32_t to, const CUtensorMap& map, int col, in
 }
 
 // To the same place, and barrier, in both blocks of a cluster.
-__device__ inline void load_box_for_both(uint32_t to, const CUtensorMap& map, int col, int row, Barrier arrived) {
+__device__ inline void tma_multicast(uint32_t to, const CUtensorMap& map, int col, int row, Barrier arrived) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
       " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
@@ -118,7 +118,7 @@ __device__ inline void await_stores() {
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;" ::: "memory");
 }
 
-// A count in global memory, which orders the copy engine's work for one block before its work for another.
+// A count in global memory, which orders TMA's work for one block before its work for another.
 __device__ inline void publish_count(int* count, int value) {
   asm volatile("fence.proxy.async.global; st.release.gpu.global.b32 [%0], %1;" ::"l"(count), "r"(value) : "memory");
 }
@@ -167,16 +167,16 @@ __device__ inline uint32_t round_pair(float low, float high) {
   return reinterpret_cast<const uint32_t&>(pair);
 }
 
-// A swizzled operand of a product. Groups of eight rows are `group_bytes` apart; where the summed dimension runs down
-// the rows, each further 64 columns are a box `box_bytes` on.
-__device__ inline uint64_t describe_tile(uint32_t start, uint32_t group_bytes = 1024, uint32_t box_bytes = 16) {
+// The descriptor of a swizzled WGMMA operand. Groups of eight rows are `group_bytes` apart; where the summed dimension
+// runs down the rows, each further 64 columns are a box `box_bytes` on.
+__device__ inline uint64_t wgmma_descriptor(uint32_t start, uint32_t group_bytes = 1024, uint32_t box_bytes = 16) {
   return uint64_t{1} << 62 | uint64_t{group_bytes >> 4} << 32 | (box_bytes >> 4) << 16 | (start & 0x3ffff) >> 4;
 }
 
-__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-__device__ inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int kLeft>
-__device__ void await_products() {
+__device__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLeft) : "memory");
 }
 

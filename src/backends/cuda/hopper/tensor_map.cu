@@ -24,8 +24,7 @@ CUtensorMap tensor_map(const Tensor& matrix, int box_rows) {
       encode(&map, element == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, matrix.data(),
              sides, &stride, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS)
-    throw Error("CUDA cannot describe a matrix to the copy engine: error " + std::to_string(status));
+  if (status != CUDA_SUCCESS) throw Error("CUDA cannot describe a matrix to TMA: error " + std::to_string(status));
   return map;
 }
 

@@ -1,6 +1,6 @@
-// Activations and their slopes, where no matrix product takes them in. Bound by memory: each input is read once.
+// Activations and their derivatives, where no matrix product takes them in. Bound by memory: each input is read once.
 #include "backends/cuda/kernels/activation.cuh"
-#include "backends/cuda/kernels/strips.cuh"
+#include "backends/cuda/kernels/row_tiles.cuh"
 
 namespace lmsmith::cuda {
 namespace {
@@ -22,17 +22,17 @@ struct Plain {
   const T* in;
   const T* d_out;
 
-  __device__ void operator()(const Spot& spot, Floats (&result)[kStripRows], Floats* /*sums*/) const {
-    Pack<T> x[kStripRows];
-    Pack<T> dy[kStripRows];
-    spot.load_rows(x, in);
-    if (d_out != nullptr) spot.load_rows(dy, d_out);
+  __device__ void operator()(const ThreadTile& tile, Floats (&result)[kThreadRows], Floats* /*sums*/) const {
+    Pack<T> x[kThreadRows];
+    Pack<T> dy[kThreadRows];
+    tile.load_rows(x, in);
+    if (d_out != nullptr) tile.load_rows(dy, d_out);
     with_kind(kind, [&](auto known) {
       constexpr Activation kKind = decltype(known)::value;
 #pragma unroll
-      for (int i = 0; i < kStripRows; ++i) {
+      for (int i = 0; i < kThreadRows; ++i) {
         result[i] =
-            d_out == nullptr ? activated<T, kKind>(widen(x[i])) : times_slope<T, kKind>(widen(dy[i]), widen(x[i]));
+            d_out == nullptr ? activated<T, kKind>(widen(x[i])) : times_derivative<T, kKind>(widen(dy[i]), widen(x[i]));
       }
     });
   }
@@ -45,18 +45,19 @@ struct Gated {
   const T* in;
   const T* d_out;
 
-  __device__ void operator()(const Spot& spot, Floats (&result)[kStripRows], Floats* /*sums*/) const {
-    const bool to_gate = d_out != nullptr && spot.part == 0;
-    Pack<T> gate[kStripRows];
-    Pack<T> other[kStripRows];
-    Pack<T> dy[kStripRows];
-    spot.load_rows(gate, in, 2 * spot.cols);
-    spot.load_rows(other, spot.part == 0 ? in + spot.cols : d_out, spot.part == 0 ? 2 * spot.cols : spot.cols);
-    if (to_gate) spot.load_rows(dy, d_out);
+  __device__ void operator()(const ThreadTile& tile, Floats (&result)[kThreadRows], Floats* /*sums*/) const {
+    const bool to_gate = d_out != nullptr && tile.part == 0;
+    Pack<T> gate[kThreadRows];
+    Pack<T> other[kThreadRows];
+    Pack<T> dy[kThreadRows];
+    tile.load_rows(gate, in, 2 * tile.cols);
+    tile.load_rows(other, tile.part == 0 ? in + tile.cols : d_out, tile.part == 0 ? 2 * tile.cols : tile.cols);
+    if (to_gate) tile.load_rows(dy, d_out);
 #pragma unroll
-    for (int i = 0; i < kStripRows; ++i) {
-      result[i] = to_gate ? times_slope<T, Activation::swiglu>(times(widen(dy[i]), widen(other[i])), widen(gate[i]))
-                          : times(activated<T, Activation::swiglu>(widen(gate[i])), widen(other[i]));
+    for (int i = 0; i < kThreadRows; ++i) {
+      result[i] = to_gate
+                      ? times_derivative<T, Activation::swiglu>(times(widen(dy[i]), widen(other[i])), widen(gate[i]))
+                      : times(activated<T, Activation::swiglu>(widen(gate[i])), widen(other[i]));
     }
   }
 };
@@ -66,9 +67,9 @@ void run(const Context& context, Activation kind, const Tensor& in, const Tensor
   with_type(in.dtype, [&](auto zero) {
     using T = decltype(zero);
     if (kind == Activation::swiglu) {
-      Strips<T, Gated<T>>(context, result, also, false, d_out ? 2 : 1).run({in.data<T>(), d_out.data<T>()});
+      RowTiles<T, Gated<T>>(context, result, also, false, d_out ? 2 : 1).run({in.data<T>(), d_out.data<T>()});
     } else {
-      Strips<T, Plain<T>>(context, result, also).run({kind, in.data<T>(), d_out.data<T>()});
+      RowTiles<T, Plain<T>>(context, result, also).run({kind, in.data<T>(), d_out.data<T>()});
     }
   });
 }

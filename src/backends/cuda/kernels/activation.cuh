@@ -7,21 +7,21 @@
 
 namespace lmsmith::cuda {
 
-struct Curve {
-  float value, slope;
+struct Dual {
+  float value, derivative;
 };
 
 // For SwiGLU, the function of the gate. The half that a caller does not use is compiled away.
 template <class T, Activation kKind>
-__device__ Curve curve(float x) {
+__device__ Dual evaluate(float x) {
   if constexpr (kKind == Activation::gelu) {
     constexpr float kLinear = 0.7978845608028654F;
     constexpr float kCubic = 0.044715F * kLinear;
     const float square = __fmul_rn(x, x);
     const float t = tanh_for<T>(__fmul_rn(x, fmaf(square, kCubic, kLinear)));
     const float gate = fmaf(t, 0.5F, 0.5F);
-    const float inner_slope = __fmul_rn(x, fmaf(square, 1.5F * kCubic, 0.5F * kLinear));
-    return {__fmul_rn(x, gate), fmaf(fmaf(-t, t, 1), inner_slope, gate)};
+    const float inner_derivative = __fmul_rn(x, fmaf(square, 1.5F * kCubic, 0.5F * kLinear));
+    return {__fmul_rn(x, gate), fmaf(fmaf(-t, t, 1), inner_derivative, gate)};
   } else if constexpr (kKind == Activation::relu2) {
     const float positive = x < 0 ? 0 : x;  // NaN passes
     return {__fmul_rn(positive, positive), __fmul_rn(2, positive)};
@@ -32,9 +32,9 @@ __device__ Curve curve(float x) {
     const float sigmoid = kKind == Activation::swiglu && sizeof(T) < sizeof(float)
                               ? fmaf(tanh_for<T>(__fmul_rn(x, 0.5F)), 0.5F, 0.5F)
                               : __fdividef(1, __fadd_rn(1, exp_for<T>(-x)));
-    const float sigmoid_slope = fmaf(-sigmoid, sigmoid, sigmoid);
-    if constexpr (kKind == Activation::sigmoid) return {sigmoid, sigmoid_slope};
-    return {__fmul_rn(x, sigmoid), fmaf(x, sigmoid_slope, sigmoid)};
+    const float sigmoid_derivative = fmaf(-sigmoid, sigmoid, sigmoid);
+    if constexpr (kKind == Activation::sigmoid) return {sigmoid, sigmoid_derivative};
+    return {__fmul_rn(x, sigmoid), fmaf(x, sigmoid_derivative, sigmoid)};
   }
 }
 
@@ -42,14 +42,14 @@ template <class T, Activation kKind>
 __device__ Floats activated(const Floats& x) {
   Floats y;
 #pragma unroll
-  for (int j = 0; j < kPack; ++j) y[j] = curve<T, kKind>(x[j]).value;
+  for (int j = 0; j < kPack; ++j) y[j] = evaluate<T, kKind>(x[j]).value;
   return y;
 }
 
 template <class T, Activation kKind>
-__device__ Floats times_slope(Floats gradient, const Floats& x) {
+__device__ Floats times_derivative(Floats gradient, const Floats& x) {
 #pragma unroll
-  for (int j = 0; j < kPack; ++j) gradient[j] = __fmul_rn(gradient[j], curve<T, kKind>(x[j]).slope);
+  for (int j = 0; j < kPack; ++j) gradient[j] = __fmul_rn(gradient[j], evaluate<T, kKind>(x[j]).derivative);
   return gradient;
 }
 

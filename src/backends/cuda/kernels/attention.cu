@@ -1,4 +1,4 @@
-// Attention for any type, head size and card, where neither our Hopper kernels nor a deterministic one of cuDNN's fit.
+// Attention for any type, head size and GPU, where neither our Hopper kernels nor a deterministic one of cuDNN's fit.
 //
 // A warp owns 16 rows of one head and meets the other side's rows 64 at a time, so no score is ever stored. Backward,
 // one kernel owns queries and another keys: that costs two more products than sharing would, and needs no atomics.
@@ -303,7 +303,7 @@ void backward(const AttentionBackward& op, Context& context) {
     Problem<T> p = problem_of<T>(op, context);
     p.d_out = op.d_out.data<T>();
     p.d_qkv = op.d_qkv.data<T>();
-    p.expected = ScratchPieces(context).take<float>(op.log_sum.size());
+    p.expected = ScratchArena(context).take<float>(op.log_sum.size());
     launch_over(context, expectation_kernel<T>, op.log_sum.size() * kWarp, p);
     launch_blocks(context, query_gradient_kernel<T>, p, op.heads.queries);
     launch_blocks(context, key_value_gradient_kernel<T>, p, op.heads.keys);

@@ -1,5 +1,5 @@
 // Sums, copies, dropout and byproducts. All are bound by memory, and read each input once.
-#include "backends/cuda/kernels/strips.cuh"
+#include "backends/cuda/kernels/row_tiles.cuh"
 #include "core/random.h"
 #include "ir/step_state.h"
 #include "ops/elementwise.h"
@@ -70,18 +70,18 @@ struct Unchanged {
   static constexpr int kSums = 0;
   const T* in;
 
-  __device__ void operator()(const Spot& spot, Floats (&result)[kStripRows], Floats* /*sums*/) const {
-    Pack<T> x[kStripRows];
-    spot.load_rows(x, in);
+  __device__ void operator()(const ThreadTile& tile, Floats (&result)[kThreadRows], Floats* /*sums*/) const {
+    Pack<T> x[kThreadRows];
+    tile.load_rows(x, in);
 #pragma unroll
-    for (int i = 0; i < kStripRows; ++i) result[i] = widen(x[i]);
+    for (int i = 0; i < kThreadRows; ++i) result[i] = widen(x[i]);
   }
 };
 
 void derive(const Derive& op, Context& context) {
   with_type(op.in.dtype, [&](auto zero) {
     using T = decltype(zero);
-    Strips<T, Unchanged<T>>(context, op.in.discarded(), op.also).run({op.in.data<T>()});
+    RowTiles<T, Unchanged<T>>(context, op.in.discarded(), op.also).run({op.in.data<T>()});
   });
 }
 

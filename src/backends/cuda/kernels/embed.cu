@@ -103,7 +103,7 @@ __global__ void add_carries_kernel(SortedRows sorted) {
 
 SortedRows sort_rows(const EmbedBackward& op, const Context& context) {
   const int64_t size = op.d_out.rows;
-  ScratchPieces scratch(context);
+  ScratchArena scratch(context);
   auto* indices = scratch.take<int32_t>(size);
   auto* tokens = scratch.take<int32_t>(size);
   auto* rows = scratch.take<int32_t>(size);

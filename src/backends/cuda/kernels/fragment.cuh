@@ -117,7 +117,7 @@ struct alignas(16) Tile {
   }
 };
 
-// A block's tiles. Cards before Ampere have too little shared memory for some, and keep them in scratch.
+// A block's tiles. GPUs before Ampere have too little shared memory for some, and keep them in scratch.
 template <class Tiles>
 struct TileSpace {
   static_assert(sizeof(Tiles) <= kMostTileBytes);
@@ -135,7 +135,7 @@ struct TileSpace {
 // For a kernel whose first parameter is a TileSpace, and that is written for exactly `threads`.
 template <class Tiles, class... Parameters, class... Arguments>
 void launch_tiled(const Context& context, void (*kernel)(TileSpace<Tiles>, Parameters...), int64_t blocks, int threads,
-                  ScratchPieces scratch, Arguments... arguments) {
+                  ScratchArena scratch, Arguments... arguments) {
   const bool spills = spills_tiles(context.abilities) && sizeof(Tiles) > 48 * kKiB;
   const int shared_bytes = spills ? 0 : sizeof(Tiles);
   fit(context, kernel, threads, shared_bytes);

@@ -3,7 +3,7 @@
 // Floor   8,192 x 50,304 in bf16 at 3 TB/s: 0.55 ms.
 // FP8 copies are written 32 rows at a time, so there the gradient is a second kernel and costs a second read.
 #include "backends/cuda/kernels/activation.cuh"
-#include "backends/cuda/kernels/strips.cuh"
+#include "backends/cuda/kernels/row_tiles.cuh"
 #include "ir/step_state.h"
 #include "ops/loss.h"
 
@@ -59,14 +59,14 @@ struct Softmax {
     return d;
   }
 
-  __device__ void operator()(const Spot& spot, Floats (&result)[kStripRows], Floats* /*sums*/) const {
-    Pack<T> loaded[kStripRows];
-    spot.load_rows(loaded, logits);
-    RowSummary rows[kStripRows];
+  __device__ void operator()(const ThreadTile& tile, Floats (&result)[kThreadRows], Floats* /*sums*/) const {
+    Pack<T> loaded[kThreadRows];
+    tile.load_rows(loaded, logits);
+    RowSummary rows[kThreadRows];
 #pragma unroll
-    for (int i = 0; i < kStripRows; ++i) rows[i] = summaries[min(spot.row + i, spot.rows - 1)];
+    for (int i = 0; i < kThreadRows; ++i) rows[i] = summaries[min(tile.row + i, tile.rows - 1)];
 #pragma unroll
-    for (int i = 0; i < kStripRows; ++i) result[i] = gradient(loaded[i], static_cast<int>(spot.col), rows[i]);
+    for (int i = 0; i < kThreadRows; ++i) result[i] = gradient(loaded[i], static_cast<int>(tile.col), rows[i]);
   }
 };
 
@@ -145,7 +145,7 @@ void cross_entropy(const CrossEntropy& op, Context& context) {
   if (op.logits.cols % kPack != 0) throw Error("the GPU's loss kernel needs the vocabulary padded to a multiple of 8");
   with_type(op.logits.dtype, [&](auto zero) {
     using T = decltype(zero);
-    ScratchPieces scratch(context);
+    ScratchArena scratch(context);
     RowSummary* summaries = op.also.any() ? scratch.take<RowSummary>(op.logits.rows) : nullptr;
     const Softmax<T> softmax{op.shape, op.logits.data<T>(), summaries};
     const Rows rows{op.targets.data<int32_t>(), op.losses.data<float>(), op.step.data<StepInput>(),
@@ -153,7 +153,7 @@ void cross_entropy(const CrossEntropy& op, Context& context) {
     const Fit size = fit(context, loss_kernel<T>, std::min<int64_t>(ceil_div(rows.cols, 4 * kPack), 512));
     launch(context, loss_kernel<T>, {dim3(op.logits.rows), size.threads}, softmax, rows, op.d_logits.data<T>(),
            summaries);
-    if (op.also.any()) Strips<T, Softmax<T>>(context, op.d_logits, op.also).run(softmax, scratch);
+    if (op.also.any()) RowTiles<T, Softmax<T>>(context, op.d_logits, op.also).run(softmax, scratch);
   });
 }
 

@@ -1,4 +1,4 @@
-// A warp's matrix product from shared memory, on the tensor cores where the card and the type allow.
+// A warp's matrix product from shared memory, on the tensor cores where the GPU and the type allow.
 #pragma once
 
 #include "backends/cuda/kernels/device.cuh"

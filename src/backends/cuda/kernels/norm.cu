@@ -4,7 +4,7 @@
 // Floor   65,536 x 768 in bf16 at 3 TB/s: 67 us forward and 134 us backward.
 // A row too wide for one block has its two sums made by a kernel of their own first.
 #include "backends/cuda/kernels/quantise.cuh"
-#include "backends/cuda/kernels/strips.cuh"
+#include "backends/cuda/kernels/row_tiles.cuh"
 #include "ops/norm.h"
 
 namespace lmsmith::cuda {
@@ -44,28 +44,28 @@ struct Forward {
     return x;
   }
 
-  __device__ void operator()(const Spot& spot, Floats (&x)[kStripRows], Floats* /*sums*/) const {
-    Pack<T> loaded[kStripRows];
-    spot.load_rows(loaded, in);
-    const Floats g = spot.load_vector(gain, 1);
-    const Floats b = spot.load_vector(bias, 0);
+  __device__ void operator()(const ThreadTile& tile, Floats (&x)[kThreadRows], Floats* /*sums*/) const {
+    Pack<T> loaded[kThreadRows];
+    tile.load_rows(loaded, in);
+    const Floats g = tile.load_vector(gain, 1);
+    const Floats b = tile.load_vector(bias, 0);
 
-    float mean[kStripRows];
-    float scale[kStripRows];
+    float mean[kThreadRows];
+    float scale[kThreadRows];
 #pragma unroll
-    for (int i = 0; i < kStripRows; ++i) {
+    for (int i = 0; i < kThreadRows; ++i) {
       x[i] = widen(loaded[i]);
       mean[i] = centred ? sum_of(x[i]) * share : 0;
     }
     if (centred && !measured) block_reduce(mean);
 #pragma unroll
-    for (int i = 0; i < kStripRows; ++i) scale[i] = squares_of(x[i], mean[i], spot.count(i));
+    for (int i = 0; i < kThreadRows; ++i) scale[i] = squares_of(x[i], mean[i], tile.count(i));
     if (!measured) block_reduce(scale);
 #pragma unroll
-    for (int i = 0; i < kStripRows; ++i) {
-      if (spot.count(i) == 0) continue;
-      const float2 row = measured ? statistics[spot.row + i] : float2{mean[i], inverse_root(scale[i])};
-      if (!measured && spot.col == 0) statistics[spot.row + i] = row;
+    for (int i = 0; i < kThreadRows; ++i) {
+      if (tile.count(i) == 0) continue;
+      const float2 row = measured ? statistics[tile.row + i] : float2{mean[i], inverse_root(scale[i])};
+      if (!measured && tile.col == 0) statistics[tile.row + i] = row;
       x[i] = normalised(x[i], row, g, b);
     }
   }
@@ -116,26 +116,26 @@ struct Backward {
     }
   }
 
-  __device__ void operator()(const Spot& spot, Floats (&dx)[kStripRows], Floats* sums) const {
-    Pack<T> x[kStripRows];
-    Pack<T> dy[kStripRows];
-    Pack<T> carried[kStripRows] = {};
-    float2 row[kStripRows];
-    spot.load_rows(x, in);
-    spot.load_rows(dy, d_out);
-    if (residual != nullptr) spot.load_rows(carried, residual);
-    const Floats g = spot.load_vector(gain, 1);
-    float along[2 * kStripRows] = {};
+  __device__ void operator()(const ThreadTile& tile, Floats (&dx)[kThreadRows], Floats* sums) const {
+    Pack<T> x[kThreadRows];
+    Pack<T> dy[kThreadRows];
+    Pack<T> carried[kThreadRows] = {};
+    float2 row[kThreadRows];
+    tile.load_rows(x, in);
+    tile.load_rows(dy, d_out);
+    if (residual != nullptr) tile.load_rows(carried, residual);
+    const Floats g = tile.load_vector(gain, 1);
+    float along[2 * kThreadRows] = {};
 #pragma unroll
-    for (int i = 0; i < kStripRows; ++i) row[i] = spot.count(i) > 0 ? statistics[spot.row + i] : float2{};
+    for (int i = 0; i < kThreadRows; ++i) row[i] = tile.count(i) > 0 ? statistics[tile.row + i] : float2{};
 #pragma unroll
-    for (int i = 0; i < kStripRows; ++i) add_row_sums(widen(x[i]), widen(dy[i]), g, row[i], along + 2 * i);
+    for (int i = 0; i < kThreadRows; ++i) add_row_sums(widen(x[i]), widen(dy[i]), g, row[i], along + 2 * i);
     if (measured == nullptr) block_reduce(along);
 
 #pragma unroll
-    for (int i = 0; i < kStripRows; ++i) {
-      if (spot.count(i) == 0) continue;
-      const float2 totals = measured == nullptr ? float2{along[2 * i], along[2 * i + 1]} : measured[spot.row + i];
+    for (int i = 0; i < kThreadRows; ++i) {
+      if (tile.count(i) == 0) continue;
+      const float2 totals = measured == nullptr ? float2{along[2 * i], along[2 * i + 1]} : measured[tile.row + i];
       const float mean = centred ? totals.x * share : 0;
       const Floats input = widen(afresh(x[i]));
       const Floats gradient = widen(afresh(dy[i]));
@@ -182,7 +182,7 @@ __global__ void norm_and_quantise_kernel(Forward<T> norm, T* out, int64_t rows, 
 void forward(const Norm& op, Context& context) {
   with_type(op.in.dtype, [&](auto zero) {
     using T = decltype(zero);
-    const Strips<T, Forward<T>> strips(context, op.out, op.also, true);
+    const RowTiles<T, Forward<T>> tiles(context, op.out, op.also, true);
     const Forward<T> body{op.in.data<T>(),
                           op.gain.data<T>(),
                           op.bias.data<T>(),
@@ -190,22 +190,22 @@ void forward(const Norm& op, Context& context) {
                           op.centred,
                           op.epsilon,
                           1 / static_cast<float>(op.in.cols),
-                          !strips.spans_rows()};
+                          !tiles.spans_rows()};
     if (op.quantises) {
       return launch_each(context, norm_and_quantise_kernel<T>, op.in.rows * kWarp, body, op.out.data<T>(), op.in.rows,
                          static_cast<int>(op.in.cols));
     }
     if (body.measured)
       launch_over(context, measure_kernel<Forward<T>>, op.in.rows * kWarp, body, op.in.rows, op.in.cols);
-    strips.run(body);
+    tiles.run(body);
   });
 }
 
 void backward(const NormBackward& op, Context& context) {
   with_type(op.in.dtype, [&](auto zero) {
     using T = decltype(zero);
-    const Strips<T, Backward<T>> strips(context, op.d_in, op.also, true);
-    ScratchPieces scratch(context);
+    const RowTiles<T, Backward<T>> tiles(context, op.d_in, op.also, true);
+    ScratchArena scratch(context);
     const Backward<T> body{op.in.data<T>(),
                            op.gain.data<T>(),
                            op.d_out.data<T>(),
@@ -213,10 +213,10 @@ void backward(const NormBackward& op, Context& context) {
                            op.statistics.data<float2>(),
                            op.centred,
                            1 / static_cast<float>(op.in.cols),
-                           strips.spans_rows() ? nullptr : scratch.take<float2>(op.in.rows)};
+                           tiles.spans_rows() ? nullptr : scratch.take<float2>(op.in.rows)};
     if (body.measured != nullptr)
       launch_over(context, measure_kernel<Backward<T>>, op.in.rows * kWarp, body, op.in.rows, op.in.cols);
-    strips.run(body, scratch, {op.d_gain, op.d_bias});
+    tiles.run(body, scratch, {op.d_gain, op.d_bias});
   });
 }
 

@@ -28,9 +28,9 @@ struct Pairs {
     return warp_reduce(sum, group);
   }
 
-  // `direction` is 1 to turn and -1 to turn back.
-  __device__ void turn(const float* turns, int count, float direction) {
-    const Pack<float, 2 * kPack> angles = load<2 * kPack>(turns, 2 * count);
+  // `direction` is 1 to rotate and -1 to rotate back.
+  __device__ void rotate(const float* cos_sin, int count, float direction) {
+    const Pack<float, 2 * kPack> angles = load<2 * kPack>(cos_sin, 2 * count);
 #pragma unroll
     for (int j = 0; j < kPack; ++j) {
       const float x = low[j];
@@ -46,7 +46,7 @@ struct Layout {
   Heads heads;
   int64_t rows, length;
   int group;  // lanes a head
-  const float* turns;
+  const float* cos_sin;
   const int32_t* start;
   float epsilon;
   const T* query_gain;
@@ -75,7 +75,7 @@ struct Layout {
     return rsqrtf(x.dot(x, group) / static_cast<float>(heads.size) + epsilon);
   }
 
-  // Calls body(element, turns, count) in whole warps, with a count of 0 for lanes past the end.
+  // Calls body(element, cos_sin, count) in whole warps, with a count of 0 for lanes past the end.
   template <class Body>
   __device__ void for_each_head(Body body) const {
     const auto per_row = static_cast<uint32_t>(blockIdx.y == 0 ? heads.queries : heads.keys);
@@ -85,7 +85,7 @@ struct Layout {
       const auto head = static_cast<uint32_t>(i >> (__ffs(group) - 1));
       const uint32_t row = head / per_row;
       body(row * heads.columns() + first_col + head % per_row * heads.size + channel(),
-           turns + (first_position + row % static_cast<uint32_t>(length)) * heads.size + 2 * channel(),
+           cos_sin + (first_position + row % static_cast<uint32_t>(length)) * heads.size + 2 * channel(),
            row < rows ? count_from(channel(), half()) : 0);
     }
   }
@@ -93,13 +93,13 @@ struct Layout {
 
 template <class T, bool kNormalised>
 __global__ void rotary_kernel(Layout<T> layout, const T* in, T* out) {
-  layout.for_each_head([&](int64_t at, const float* turns, int count) {
+  layout.for_each_head([&](int64_t at, const float* cos_sin, int count) {
     Pairs x = layout.read(in + at, count);
     if (kNormalised && !layout.is_value()) {
       const float scale = layout.inverse_rms(x);
       x.update(layout.gains(), [=](float value, float gain) { return value * scale * gain; });
     }
-    if (!layout.is_value()) x.turn(turns, count, 1);
+    if (!layout.is_value()) x.rotate(cos_sin, count, 1);
     layout.write(out + at, x, count);
   });
 }
@@ -109,11 +109,11 @@ template <class T, bool kNormalised>
 __global__ void rotary_backward_kernel(Layout<T> layout, const T* in, const T* d_out, T* d_in, float* partials) {
   const Pairs gains = layout.gains();
   Pairs d_gains{};
-  layout.for_each_head([&](int64_t at, const float* turns, int count) {
+  layout.for_each_head([&](int64_t at, const float* cos_sin, int count) {
     const bool normalised = kNormalised && !layout.is_value();
     Pairs normal = layout.read(in + at, normalised ? count : 0);
     Pairs d = layout.read(d_out + at, count);
-    if (!layout.is_value()) d.turn(turns, count, -1);
+    if (!layout.is_value()) d.rotate(cos_sin, count, -1);
     if (normalised) {
       const float scale = layout.inverse_rms(normal);
       normal.update(normal, [=](float value, float) { return value * scale; });
@@ -146,7 +146,7 @@ Layout<T> layout_of(const RotaryOp& op, int64_t rows, const Tensor& start) {
           rows,
           op.length,
           group,
-          op.turns.template data<float>(),
+          op.cos_sin.template data<float>(),
           start.data<int32_t>(),
 
           norm.epsilon,
@@ -178,7 +178,7 @@ void backward(const RotaryBackward& op, Context& context) {
     const auto kernel = op.norm.enabled ? rotary_backward_kernel<T, true> : rotary_backward_kernel<T, false>;
     const Grid grid = grid_for(context, kernel, layout, static_cast<bool>(op.d_query_gain));
     const int64_t warps = int64_t{grid.blocks.x} * grid.threads / kWarp;
-    float* partials = op.d_query_gain ? ScratchPieces(context).take<float>(2 * warps * op.heads.size) : nullptr;
+    float* partials = op.d_query_gain ? ScratchArena(context).take<float>(2 * warps * op.heads.size) : nullptr;
     launch(context, kernel, grid, layout, op.in.data<T>(), op.d_out.data<T>(), op.d_in.data<T>(), partials);
     const Total totals[] = {op.d_query_gain, op.d_key_gain};
     if (partials != nullptr) sum_partials(context, partials, warps, op.heads.size, totals, 2);

@@ -410,7 +410,7 @@ void forward(const SparseAttention& op, Context& context) {
       if (!op.cache && hopper_takes(context.abilities, layer))
         return hopper::attend({heads_of(layer), layer.length, layer.qkv, layer.out, layer.log_sum}, context, p.choices);
     }
-    ScratchPieces scratch(context);
+    ScratchArena scratch(context);
     p.partials = scratch.take<T>(queries * kBudget * kHead);
     p.partial_log_sums = scratch.take<float>(queries * kBudget);
     launch_tiled(context, attend_kernel<T>, p.tasks * p.ring, kThreads, scratch, p);
@@ -428,7 +428,7 @@ void backward(const SparseAttentionBackward& op, Context& context) {
   }
   with_type(op.d_out.dtype, [&](auto zero) {
     using T = decltype(zero);
-    ScratchPieces scratch(context);
+    ScratchArena scratch(context);
     Problem<T> p(op.layer, ceil_div(op.layer.length, kChunk));
     p.partials = scratch.take<T>(op.d_out.size() * kBudget);
     launch_tiled(context, attend_backward_kernel<T>, p.tasks * p.ring, kThreads, scratch, p, op.d_out.data<T>(),

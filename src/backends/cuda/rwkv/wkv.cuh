@@ -7,7 +7,7 @@
 // where below() keeps what lies under the diagonal, and up_to() the diagonal too.
 //
 // A block of four warps runs one head. For the gates a thread has eight channels of one token; for the products a warp
-// has 16 rows of the state, which never leave its registers. Where there are too few heads to fill the card, sequences
+// has 16 rows of the state, which never leave its registers. Where there are too few heads to fill the GPU, sequences
 // are cut into segments. The recurrence is linear, S_end = S_start P + Q, so a first launch finds every segment's P and
 // Q, and a second starts each segment from the state that those give.
 #pragma once
@@ -70,7 +70,7 @@ struct Problem {
   Square* transitions;  // P of each segment
   Square* sources;      // Q, or what takes its place on the way back
 
-  Problem(const Layer& layer, const Context& context, ScratchPieces& scratch)
+  Problem(const Layer& layer, const Context& context, ScratchArena& scratch)
       : read_out(layer.read_out.data<T>()),
         states(layer.states.data<O>()),
         length(static_cast<int>(layer.length)),
@@ -119,17 +119,17 @@ struct Task {
 
 __device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" : : "l"(address)); }
 
-// Four Strips whose products make four Triangles, the first two without their diagonals.
-enum StripName : uint8_t { kA, kR, kB, kK };
+// Four Panels whose products make four Triangles, the first two without their diagonals.
+enum PanelName : uint8_t { kA, kR, kB, kK };
 enum TriangleName : uint8_t { kAB, kAK, kRB, kRK };
 template <class O>
-using Strip = Tile<O, kChunk, kHead>;
+using Panel = Tile<O, kChunk, kHead>;
 template <class O>
 using Triangle = Tile<O, kChunk, kChunk>;
 
 template <class O>
 struct ChunkTiles {
-  Strip<O> keys[4];
+  Panel<O> keys[4];
   Triangle<O> m[4];  // with T in the place of M_ab
   Triangle<float> m_ab;
   alignas(16) float vectors[kVectors][2][kSharers][kPack / 2];  // in halves, which a warp reads without conflicts
@@ -188,12 +188,12 @@ __device__ void stage_vectors(const Task<T>& task, ChunkTiles<OperandOf<T>>& til
 }
 
 template <class O, class T>
-__device__ void put(Strip<O>& strip, const Channels<T>& values) {
-  write_pack(&strip.at[own_token()][own_channel()], packed<O>(values));
+__device__ void put(Panel<O>& panel, const Channels<T>& values) {
+  write_pack(&panel.at[own_token()][own_channel()], packed<O>(values));
 }
 template <class T, class O>
-__device__ Channels<T> get(const Strip<O>& strip) {
-  return channels_of<T>(read_pack(&strip.at[own_token()][own_channel()]));
+__device__ Channels<T> get(const Panel<O>& panel) {
+  return channels_of<T>(read_pack(&panel.at[own_token()][own_channel()]));
 }
 
 // Writes A, R, B, K and E after a barrier, and returns L.
@@ -227,11 +227,11 @@ __device__ Channels<T> stage_keys(const Step<Math<T>>& step, bool present, Chunk
 
 // The masks select, so that nothing of a later token gets through, whatever its value.
 template <class O>
-__device__ Floats masked_product(const Strip<O>* strips, int which) {
+__device__ Floats masked_product(const Panel<O>* panels, int which) {
   Floats sums{};
 #pragma unroll
   for (int part = 0; part < kParts; ++part)
-    add_product(sums, strips[which / 2].part(0, part), strips[2 + which % 2].part(0, part));
+    add_product(sums, panels[which / 2].part(0, part), panels[2 + which % 2].part(0, part));
 #pragma unroll
   for (int e = 0; e < kPack; ++e) sums[e] = fragment_col(e) < fragment_row(e) + which / 2 ? sums[e] : 0;
   return sums;

@@ -10,14 +10,14 @@ namespace lmsmith::cuda {
 namespace chunked {
 namespace {
 
-// Each stands to the values as the strip of the same number does to the keys.
-enum ValueStripName : uint8_t { kX, kDY, kU, kV };
+// Each stands to the values as the panel of the same number does to the keys.
+enum ValuePanelName : uint8_t { kX, kDY, kU, kV };
 
 // The gradients of A, R, B and K take the places of those.
 template <class O>
 struct BackwardTiles : ChunkTiles<O> {
-  Strip<O> values[4];
-  Strip<O> d_v, d_log_decay;
+  Panel<O> values[4];
+  Panel<O> d_v, d_log_decay;
   Tile<O, kHead, kHead> s, z;
   Triangle<O> d[4];
 };
@@ -213,7 +213,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 void backward(const Wkv7Backward& op, Context& context) {
   with_type(op.d_out.dtype, [&](auto zero) {
     using T = decltype(zero);
-    ScratchPieces scratch(context);
+    ScratchArena scratch(context);
     const Problem<T> p(op.layer, context, scratch);
     const int64_t rows = op.layer.sequences() * p.segments;
     Gradients<T> gradients{op.d_out.data<T>()};

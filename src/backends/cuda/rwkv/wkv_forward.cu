@@ -9,8 +9,8 @@ namespace {
 
 template <class O>
 struct ForwardTiles : ChunkTiles<O> {
-  Strip<O> v;
-  Strip<float> y;
+  Panel<O> v;
+  Panel<float> y;
 };
 
 enum class Goal : uint8_t { output, transitions, transitions_and_sources };
@@ -84,7 +84,7 @@ void launch_for(Goal goal, const Layer& layer, const Context& context, const Ten
                 const Tensor& state = {}) {
   with_type(layer.in[kKey].dtype, [&](auto zero) {
     using T = decltype(zero);
-    ScratchPieces scratch(context);
+    ScratchArena scratch(context);
     const Problem<T> p(layer, context, scratch);
     const int64_t blocks = layer.sequences() * p.heads * p.segments * (goal == Goal::transitions_and_sources ? 2 : 1);
     launch_tiled(context, forward_kernel<T>, blocks, kThreads, scratch, p, goal, out.data<T>(), state.data<Square>());

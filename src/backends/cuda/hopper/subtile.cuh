@@ -1,4 +1,4 @@
-// Writing results. A warp's 32 x 64 piece passes through shared memory, so that each lane holds eight rows of eight
+// Writing results. A warp's 32 x 64 subtile passes through shared memory, so that each lane holds eight rows of eight
 // columns: its stores are then 16 bytes wide, and column sums and both FP8 layouts cost little more.
 #pragma once
 
@@ -7,48 +7,49 @@
 
 namespace lmsmith::cuda::hopper {
 
-constexpr int kPieceRows = kHopperWarpRows;
-constexpr int kPieceCols = 64;
-constexpr int kPieceBytes = kPieceRows * kSwizzleBytes;
+constexpr int kSubtileRows = kHopperWarpRows;
+constexpr int kSubtileCols = 64;
+constexpr int kSubtileBytes = kSubtileRows * kSwizzleBytes;
 
 using LaneRows = Pack<Bf16>[8];
 
 // Where the eight columns from 8 * `group` of a row lie, swizzled so that neither rows nor columns share banks.
-__device__ inline uint32_t piece_address(uint32_t piece, int row, int group) {
-  return piece + row * kSwizzleBytes + (group ^ row % 8) * 16;
+__device__ inline uint32_t subtile_address(uint32_t subtile, int row, int group) {
+  return subtile + row * kSwizzleBytes + (group ^ row % 8) * 16;
 }
-__device__ inline uint32_t lane_address(uint32_t piece, int i) {
-  return piece + (lane() / 8 * 8 + i) * kSwizzleBytes + (lane() % 8 ^ i) * 16;
+__device__ inline uint32_t lane_address(uint32_t subtile, int i) {
+  return subtile + (lane() / 8 * 8 + i) * kSwizzleBytes + (lane() % 8 ^ i) * 16;
 }
-__device__ inline void read_piece(LaneRows& rows, uint32_t piece) {
+__device__ inline void read_subtile(LaneRows& rows, uint32_t subtile) {
 #pragma unroll
-  for (int i = 0; i < 8; ++i) rows[i] = load_shared(lane_address(piece, i));
+  for (int i = 0; i < 8; ++i) rows[i] = load_shared(lane_address(subtile, i));
 }
 
-// A bf16 matrix of which a piece is part, with its byproducts. Any pointer may be null.
+// A bf16 matrix of which a subtile is part, with its byproducts. Any pointer may be null.
 struct Destination {
   int rows, cols;
   Bf16* values;
   float* partials;  // a row of column sums for every 32 rows
   Fp8Output fp8;
 
-  static Destination of(const Tensor& matrix, const Byproducts& also, ScratchPieces& scratch) {
-    float* partials = also.column_sums ? scratch.take<float>(ceil_div(matrix.rows, kPieceRows) * matrix.cols) : nullptr;
+  static Destination of(const Tensor& matrix, const Byproducts& also, ScratchArena& scratch) {
+    float* partials =
+        also.column_sums ? scratch.take<float>(ceil_div(matrix.rows, kSubtileRows) * matrix.cols) : nullptr;
     return {static_cast<int>(matrix.rows), static_cast<int>(matrix.cols), matrix.data<Bf16>(), partials,
             Fp8Output::of(also)};
   }
 
   // After the kernels that write it.
   void finish(const Context& context, const Byproducts& also) const {
-    if (partials != nullptr) sum_partials(context, partials, ceil_div(rows, kPieceRows), cols, &also.column_sums, 1);
+    if (partials != nullptr) sum_partials(context, partials, ceil_div(rows, kSubtileRows), cols, &also.column_sums, 1);
   }
 };
 
-// This lane's share of the piece whose corner is given.
+// This lane's share of the subtile whose corner is given.
 class LaneShare {
  public:
-  __device__ LaneShare(const Destination& to, int piece_row, int piece_col)
-      : to_(to), row_(piece_row + lane() / 8 * 8), col_(piece_col + lane() % 8 * kPack) {}
+  __device__ LaneShare(const Destination& to, int first_row, int first_col)
+      : to_(to), row_(first_row + lane() / 8 * 8), col_(first_col + lane() % 8 * kPack) {}
 
   __device__ bool has(int i) const { return col_ < to_.cols && row_ + i < to_.rows; }
   __device__ int64_t element(int i) const { return int64_t{row_} * to_.cols + col_ + int64_t{i} * to_.cols; }
@@ -74,7 +75,7 @@ class LaneShare {
       sums[j] = warp_reduce(sums[j], kWarp, 8);
     }
     if (lane() < 8 && has(0))
-      copy_pack(*reinterpret_cast<Floats*>(to_.partials + int64_t{row_ / kPieceRows} * to_.cols + col_), sums);
+      copy_pack(*reinterpret_cast<Floats*>(to_.partials + int64_t{row_ / kSubtileRows} * to_.cols + col_), sums);
   }
 
   template <DType kType>

@@ -1,22 +1,22 @@
 // One kernel for every op that makes a matrix element by element and may have byproducts.
 //
 // A thread owns eight columns and walks down them four rows at a time, so column sums stay in its registers. A block
-// owns a strip of columns; where that is the whole row, the op can also reduce along rows without a second read.
+// owns a range of columns; where that is the whole row, the op can also reduce along rows without a second read.
 // An op supplies a Body:
 //   static constexpr int kSums;   column sums of its own, beside that of the result
-//   __device__ void operator()(const Spot&, Floats (&result)[kStripRows], Floats* sums) const;
+//   __device__ void operator()(const ThreadTile&, Floats (&result)[kThreadRows], Floats* sums) const;
 #pragma once
 
 #include "backends/cuda/kernels/fp8.cuh"
 
 namespace lmsmith::cuda {
 
-constexpr int kStripRows = 4;
-constexpr int kSlabRows = 32;      // gathered before a transposed FP8 copy is written, so that it fills whole sectors
-constexpr int kWidestStrip = 384;  // threads
+constexpr int kThreadRows = 4;
+constexpr int kTransposeRows = 32;   // gathered before a transposed FP8 copy is written, so that it fills whole sectors
+constexpr int kWidestRowTile = 384;  // threads
 
 // The elements that one call of a Body makes.
-struct Spot {
+struct ThreadTile {
   int64_t row, col;
   int64_t rows, cols;  // of the matrix, or of one of its parts
   int part;            // a result can be several matrices side by side
@@ -55,71 +55,72 @@ struct Spot {
   // From a matrix with `stride` columns. Few of these threads fit a multiprocessor, too few to keep memory busy, so
   // each also asks the cache for its next rows.
   template <class T>
-  __device__ void load_rows(Pack<T> (&packs)[kStripRows], const T* matrix, int64_t stride) const {
+  __device__ void load_rows(Pack<T> (&packs)[kThreadRows], const T* matrix, int64_t stride) const {
     const T* first = matrix + row * stride + col;
 #pragma unroll
-    for (int i = 0; i < kStripRows; ++i) packs[i] = load_pack(first + i * stride, count(i));
-    if (!whole || row + ahead + kStripRows > rows || col >= cols) return;
+    for (int i = 0; i < kThreadRows; ++i) packs[i] = load_pack(first + i * stride, count(i));
+    if (!whole || row + ahead + kThreadRows > rows || col >= cols) return;
 #pragma unroll
-    for (int i = 0; i < kStripRows; ++i) asm volatile("prefetch.global.L2 [%0];" ::"l"(first + (ahead + i) * stride));
+    for (int i = 0; i < kThreadRows; ++i) asm volatile("prefetch.global.L2 [%0];" ::"l"(first + (ahead + i) * stride));
   }
   template <class T>
-  __device__ void load_rows(Pack<T> (&packs)[kStripRows], const T* matrix) const {
+  __device__ void load_rows(Pack<T> (&packs)[kThreadRows], const T* matrix) const {
     load_rows(packs, matrix, cols);
   }
 };
 
 template <class T>
-struct StripOutput {
+struct RowTileOutput {
   int64_t rows, cols;
   T* result;  // null if it is discarded
   float* partials;
   Fp8Output fp8;
 };
 
-// Words of shared memory between the groups of four rows of a slab; the 4 spreads them over the banks.
-LMSMITH_HOST_DEVICE constexpr int slab_stride(int threads) { return threads * kPack + 4; }
+// Words of shared memory between the groups of four rows of a transpose; the 4 spreads them over the banks.
+LMSMITH_HOST_DEVICE constexpr int staged_stride(int threads) { return threads * kPack + 4; }
 
 // Two threads write the 32 bytes of each column.
-__device__ inline void write_slab(const uint32_t* slab, uint8_t* transposed, const Spot& spot, int64_t first_row) {
-  const int stride = slab_stride(static_cast<int>(blockDim.x));
+__device__ inline void write_transposed(const uint32_t* staged, uint8_t* transposed, const ThreadTile& tile,
+                                        int64_t first_row) {
+  const int stride = staged_stride(static_cast<int>(blockDim.x));
   const int64_t first_col = int64_t{blockIdx.x} * blockDim.x * kPack;
   const int half = static_cast<int>(threadIdx.x % 2);
   const int64_t row = first_row + 16 * half;
   __syncthreads();
   for (unsigned col = threadIdx.x / 2; col < blockDim.x * kPack; col += blockDim.x / 2) {
-    if (first_col + col >= spot.cols || row >= spot.rows) break;
-    const uint32_t* words = slab + 4 * half * stride + col;
-    *reinterpret_cast<uint4*>(transposed + (spot.part * spot.cols + first_col + col) * spot.rows + row) = {
+    if (first_col + col >= tile.cols || row >= tile.rows) break;
+    const uint32_t* words = staged + 4 * half * stride + col;
+    *reinterpret_cast<uint4*>(transposed + (tile.part * tile.cols + first_col + col) * tile.rows + row) = {
         words[0], words[stride], words[2 * stride], words[3 * stride]};
   }
   __syncthreads();
 }
 
 template <class T, bool kWhole, bool kFp8, class Body>
-__global__ void __launch_bounds__(kWidestStrip, 1) strip_kernel(Body body, StripOutput<T> out) {
-  extern __shared__ uint4 slab[];
-  constexpr int kRowsPerTurn = kFp8 ? kSlabRows : kStripRows;
-  Spot spot{0, thread_index() * kPack, out.rows, out.cols, static_cast<int>(blockIdx.z), kWhole};
+__global__ void __launch_bounds__(kWidestRowTile, 1) row_tile_kernel(Body body, RowTileOutput<T> out) {
+  extern __shared__ uint4 staged[];
+  constexpr int kRowsPerPass = kFp8 ? kTransposeRows : kThreadRows;
+  ThreadTile tile{0, thread_index() * kPack, out.rows, out.cols, static_cast<int>(blockIdx.z), kWhole};
   const int64_t stride = out.cols * gridDim.z;
-  const int64_t col = spot.part * out.cols + spot.col;
+  const int64_t col = tile.part * out.cols + tile.col;
   Floats sums[Body::kSums + 1] = {};
   Quantiser quantise(out.fp8);
-  for (int64_t first = int64_t{blockIdx.y} * kRowsPerTurn; first < out.rows;
-       first += int64_t{gridDim.y} * kRowsPerTurn) {
+  for (int64_t first = int64_t{blockIdx.y} * kRowsPerPass; first < out.rows;
+       first += int64_t{gridDim.y} * kRowsPerPass) {
 #pragma unroll 1
-    for (int group = 0; group < kRowsPerTurn / kStripRows; ++group) {
-      spot.row = first + group * kStripRows;
-      spot.ahead = kStripRows + (group + 1 == kRowsPerTurn / kStripRows ? int64_t{gridDim.y - 1} * kRowsPerTurn : 0);
-      Floats values[kStripRows];
-      body(spot, values, sums + 1);
-      uint2 bytes[kStripRows] = {};
+    for (int group = 0; group < kRowsPerPass / kThreadRows; ++group) {
+      tile.row = first + group * kThreadRows;
+      tile.ahead = kThreadRows + (group + 1 == kRowsPerPass / kThreadRows ? int64_t{gridDim.y - 1} * kRowsPerPass : 0);
+      Floats values[kThreadRows];
+      body(tile, values, sums + 1);
+      uint2 bytes[kThreadRows] = {};
 #pragma unroll
-      for (int i = 0; i < kStripRows; ++i) {
-        if (spot.count(i) == 0) continue;
+      for (int i = 0; i < kThreadRows; ++i) {
+        if (tile.count(i) == 0) continue;
         const Pack<T> stored = cast<T>(values[i]);
-        const int64_t at = (spot.row + i) * stride + col;
-        if (out.result != nullptr) spot.store_pack(out.result + at, stored, spot.count(i));
+        const int64_t at = (tile.row + i) * stride + col;
+        if (out.result != nullptr) tile.store_pack(out.result + at, stored, tile.count(i));
         // From the rounded values, so that it makes no difference which kernel the byproducts are fused into.
         const Floats rounded = widen(stored);
 #pragma unroll
@@ -130,73 +131,73 @@ __global__ void __launch_bounds__(kWidestStrip, 1) strip_kernel(Body body, Strip
         }
       }
       if constexpr (kFp8) {
-        uint4* mine = slab + group * slab_stride(static_cast<int>(blockDim.x)) / 4 + 2 * threadIdx.x;
+        uint4* mine = staged + group * staged_stride(static_cast<int>(blockDim.x)) / 4 + 2 * threadIdx.x;
         mine[0] = transpose_bytes(bytes[0].x, bytes[1].x, bytes[2].x, bytes[3].x);
         mine[1] = transpose_bytes(bytes[0].y, bytes[1].y, bytes[2].y, bytes[3].y);
       }
     }
     if (kFp8 && out.fp8.transposed != nullptr) {
-      write_slab(reinterpret_cast<const uint32_t*>(slab), out.fp8.transposed, spot, first);
+      write_transposed(reinterpret_cast<const uint32_t*>(staged), out.fp8.transposed, tile, first);
     }
   }
   if constexpr (kFp8) quantise.report_maximum();
   if (out.partials == nullptr) return;
 #pragma unroll
   for (int i = 0; i <= Body::kSums; ++i) {
-    store(out.partials + (int64_t{i} * gridDim.y + blockIdx.y) * stride + col, sums[i], count_from(spot.col, out.cols));
+    store(out.partials + (int64_t{i} * gridDim.y + blockIdx.y) * stride + col, sums[i], count_from(tile.col, out.cols));
   }
 }
 
 // Launches a Body over a result, and finishes its byproducts. FP8 needs both sides to be multiples of 16.
 template <class T, class Body>
-class Strips {
+class RowTiles {
  public:
   // `whole_rows` asks for blocks as wide as the result, which `spans_rows` may then deny.
-  Strips(const Context& context, const Tensor& result, const Byproducts& also, bool whole_rows = false, int parts = 1)
+  RowTiles(const Context& context, const Tensor& result, const Byproducts& also, bool whole_rows = false, int parts = 1)
       : context_(context), result_(result), also_(also), parts_(parts), packs_(ceil_div(result.cols / parts, kPack)) {
     if constexpr (sizeof(T) == 2) {
-      if (result.cols / parts % kPack == 0) kernel_ = strip_kernel<T, true, false, Body>;
+      if (result.cols / parts % kPack == 0) kernel_ = row_tile_kernel<T, true, false, Body>;
     }
     if constexpr (std::is_same_v<T, Bf16>) {
-      if (also.fp8_scale) kernel_ = strip_kernel<T, true, true, Body>;
+      if (also.fp8_scale) kernel_ = row_tile_kernel<T, true, true, Body>;
     }
-    const int64_t threads = whole_rows && packs_ <= kWidestStrip ? packs_ : ceil_div(packs_, ceil_div(packs_, 128));
-    fit_ = also.fp8_scale
-               ? fit(context, kernel_, std::min<int64_t>(threads, 320), slab_bytes(0), slab_bytes(1) - slab_bytes(0))
-               : fit(context, kernel_, threads);
+    const int64_t threads = whole_rows && packs_ <= kWidestRowTile ? packs_ : ceil_div(packs_, ceil_div(packs_, 128));
+    fit_ = also.fp8_scale ? fit(context, kernel_, std::min<int64_t>(threads, 320), staged_bytes(0),
+                                staged_bytes(1) - staged_bytes(0))
+                          : fit(context, kernel_, threads);
   }
 
   bool spans_rows() const { return fit_.threads >= packs_; }
 
   // `own_sums` has a total for each of the Body's sums.
-  void run(const Body& body, ScratchPieces scratch, std::initializer_list<Total> own_sums = {}) const {
+  void run(const Body& body, ScratchArena scratch, std::initializer_list<Total> own_sums = {}) const {
     Total totals[Body::kSums + 1] = {also_.column_sums};
     std::copy(own_sums.begin(), own_sums.end(), totals + 1);
     const bool summed = std::any_of(std::begin(totals), std::end(totals), [](const Total& t) { return bool{t}; });
 
-    const int64_t strips = ceil_div(packs_, fit_.threads);
-    const int64_t turns = ceil_div(result_.rows, also_.fp8_scale ? kSlabRows : kStripRows);
-    int64_t most = std::max<int64_t>(fit_.blocks / (strips * parts_), 1);
+    const int64_t tiles = ceil_div(packs_, fit_.threads);
+    const int64_t passes = ceil_div(result_.rows, also_.fp8_scale ? kTransposeRows : kThreadRows);
+    int64_t most = std::max<int64_t>(fit_.blocks / (tiles * parts_), 1);
     if (summed) most = std::min(most, partial_rows(context_.abilities, result_));
 
-    const int64_t height = ceil_div(turns, ceil_div(turns, most));
+    const int64_t height = ceil_div(passes, ceil_div(passes, most));
     float* partials = summed ? scratch.take<float>((Body::kSums + 1) * height * result_.cols) : nullptr;
     launch(context_, kernel_,
-           {dim3(strips, height, parts_), fit_.threads, also_.fp8_scale ? slab_bytes(fit_.threads) : 0}, body,
-           StripOutput<T>{result_.rows, result_.cols / parts_, result_.data<T>(), partials, Fp8Output::of(also_)});
+           {dim3(tiles, height, parts_), fit_.threads, also_.fp8_scale ? staged_bytes(fit_.threads) : 0}, body,
+           RowTileOutput<T>{result_.rows, result_.cols / parts_, result_.data<T>(), partials, Fp8Output::of(also_)});
     if (summed) sum_partials(context_, partials, height, result_.cols, totals, Body::kSums + 1);
   }
-  void run(const Body& body) const { run(body, ScratchPieces(context_)); }
+  void run(const Body& body) const { run(body, ScratchArena(context_)); }
 
  private:
-  static constexpr int slab_bytes(int threads) { return kSlabRows * slab_stride(threads); }
+  static constexpr int staged_bytes(int threads) { return kTransposeRows * staged_stride(threads); }
 
   const Context& context_;
   Tensor result_;
   Byproducts also_;
   int parts_;
   int64_t packs_;
-  void (*kernel_)(Body, StripOutput<T>) = strip_kernel<T, false, false, Body>;
+  void (*kernel_)(Body, RowTileOutput<T>) = row_tile_kernel<T, false, false, Body>;
   Fit fit_{};
 };
 

@@ -1,4 +1,4 @@
-#include "backends/cuda/card.h"
+#include "backends/cuda/gpu.h"
 
 #include <algorithm>
 #include <array>
@@ -56,7 +56,7 @@ std::function<int64_t()> memory_meter(int index) {
   }
 }
 
-// A multiprocessor's dense 16-bit operations a cycle, with fp32 sums; GeForce cards do those at half rate.
+// A multiprocessor's dense 16-bit operations a cycle, with fp32 sums; GeForce GPUs do those at half rate.
 double tensor_flops_per_cycle(int capability, bool geforce) {
   if (capability < 70) return 0;
   if (capability == 80) return 2048;
@@ -67,7 +67,7 @@ double tensor_flops_per_cycle(int capability, bool geforce) {
 
 }  // namespace
 
-Card::Card(int index) : index_(index) {
+Gpu::Gpu(int index) : index_(index) {
   int count = 0;
   check(cudaGetDeviceCount(&count), "looking for GPUs");
   if (index >= count)
@@ -77,14 +77,14 @@ Card::Card(int index) : index_(index) {
   check(cudaGetDeviceProperties(&properties_, index), "asking about the GPU");
 }
 
-MemoryUse Card::memory() const {
+MemoryUse Gpu::memory() const {
   size_t free = 0;
   size_t total = 0;
   check(cudaMemGetInfo(&free, &total), "asking for the free memory");
   return {static_cast<int64_t>(free), used_ ? used_() : static_cast<int64_t>(total - free)};
 }
 
-double Card::peak_flops(Precision precision) const {
+double Gpu::peak_flops(Precision precision) const {
   constexpr double kHopperRatedClock = 1.83e9;  // what its data sheet assumes
   int kilohertz = 0;
   check(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrClockRate, index_), "asking for the clock");

@@ -1,4 +1,4 @@
-#include "backends/cuda/lanes.h"
+#include "backends/cuda/stream_pool.h"
 
 #include "ops/ternary.h"
 #include "passes/planner.h"
@@ -16,27 +16,27 @@ size_t end_of_independent(const Ops& ops, size_t first) {
   return end;
 }
 
-Lanes::Lanes() {
+StreamPool::StreamPool() {
   for (Stream& stream : streams_) stream = make_stream();
 }
 
-void Lanes::fork(cudaStream_t from) {
+void StreamPool::fork(cudaStream_t from) {
   for (const Stream& stream : streams_) follow(stream.get(), from);
 }
 
-Context Lanes::context_for(size_t i, const Op& op, Context context) const {
-  const int64_t lane = static_cast<int64_t>(i) % kLanes;
-  const int64_t share = op.scratch.bytes() / kLanes / kBufferAlignment * kBufferAlignment;
-  context.stream = streams_.at(lane).get();
-  context.scratch = op.scratch ? op.scratch.slice(lane * share, share) : Tensor{};
+Context StreamPool::context_for(size_t i, const Op& op, Context context) const {
+  const int64_t branch = static_cast<int64_t>(i) % kStreams;
+  const int64_t share = op.scratch.bytes() / kStreams / kBufferAlignment * kBufferAlignment;
+  context.stream = streams_.at(branch).get();
+  context.scratch = op.scratch ? op.scratch.slice(branch * share, share) : Tensor{};
   return context;
 }
 
-void Lanes::join(cudaStream_t to) {
+void StreamPool::join(cudaStream_t to) {
   for (const Stream& stream : streams_) follow(to, stream.get());
 }
 
-void Lanes::follow(cudaStream_t later, cudaStream_t earlier) {
+void StreamPool::follow(cudaStream_t later, cudaStream_t earlier) {
   check(cudaEventRecord(mark_.get(), earlier), "ordering streams");
   check(cudaStreamWaitEvent(later, mark_.get(), 0), "ordering streams");
 }

@@ -9,10 +9,10 @@
 
 namespace lmsmith::cuda {
 
-class Card {
+class Gpu {
  public:
   // Makes this the process's device. No other is touched.
-  explicit Card(int index);
+  explicit Gpu(int index);
 
   const cudaDeviceProp& properties() const { return properties_; }
   int capability() const { return 10 * properties_.major + properties_.minor; }
@@ -25,7 +25,7 @@ class Card {
   std::function<int64_t()> used_;  // by this process, as the driver counts it; empty where it cannot be asked
 };
 
-// The compute capability that the kernels now loaded were compiled for, which may be below the card's.
+// The compute capability that the kernels now loaded were compiled for, which may be below the GPU's.
 int compiled_capability();
 
 }  // namespace lmsmith::cuda

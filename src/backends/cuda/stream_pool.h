@@ -11,19 +11,19 @@ namespace lmsmith::cuda {
 size_t end_of_independent(const Ops& ops, size_t first);
 
 // Streams that branch off a routine's own, and join it again.
-class Lanes {
+class StreamPool {
  public:
-  Lanes();
+  StreamPool();
 
   void fork(cudaStream_t from);
-  // For op `i` of a run. Ops share their scratch, and a lane has its own part of it.
+  // For op `i` of a run. Ops share their scratch, and a branch has its own part of it.
   Context context_for(size_t i, const Op& op, Context context) const;
   void join(cudaStream_t to);
 
  private:
   void follow(cudaStream_t later, cudaStream_t earlier);
 
-  std::array<Stream, kLanes> streams_;
+  std::array<Stream, kStreams> streams_;
   Event mark_ = make_event();
 };
 

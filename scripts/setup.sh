@@ -10,7 +10,7 @@ optional=() # the job goes on without these
 for job in "$@"; do
   case $job in
     build)
-      needed+=(g++ cmake ninja-build libfmt-dev nlohmann-json3-dev libcli11-dev zlib1g-dev
+      needed+=(g++ cmake ninja-build libfmt-dev nlohmann-json3-dev libcli11-dev libssl-dev zlib1g-dev
         libtomlplusplus-dev libzstd-dev libxxhash-dev libhwy-dev libutf8proc-dev libgtest-dev libgmock-dev)
       optional+=(ccache lld libcurl4-openssl-dev)
       # pip fetches the headers of cuDNN's front end.

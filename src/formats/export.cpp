@@ -12,6 +12,7 @@
 #include "formats/identify.h"
 #include "formats/llmc_model.h"
 #include "formats/rwkv_file.h"
+#include "hub/settings.h"
 #include "io/log.h"
 #include "runtime/ternary_weights.h"
 
@@ -24,6 +25,7 @@ struct Format {
   void (*write)(const Model&, const fs::path&, DType);
   std::optional<FileKind> file;  // of the one file that it writes; none for a folder
   std::string_view holds;
+  bool has_tokenizer = true;
 };
 
 constexpr std::array kFormats{
@@ -32,7 +34,7 @@ constexpr std::array kFormats{
            "gpt2, rwkv7, and llama with QK-norm or rotary scaling but not both"},
     Format{"llmc", llmc_expresses, export_llmc, FileKind::llmc_model,
            "gpt2, with the usual feed-forward width and epsilon"},
-    Format{"rwkv", rwkv_expresses, export_rwkv, FileKind::torch, "rwkv7 and rwkvx"},
+    Format{"rwkv", rwkv_expresses, export_rwkv, FileKind::torch, "rwkv7 and rwkvx", false},
 };
 
 const Format& format_for(const ModelConfig& config, std::string_view name) {
@@ -79,16 +81,6 @@ class NewFolders {
   std::vector<fs::path> made_;
 };
 
-// A model that was trained on GPT-2's shards can be exported without a network, if the format needs no tokenizer.
-Tokenizer with_files_if_possible(const Tokenizer& tokenizer) {
-  try {
-    return tokenizer.with_files();
-  } catch (const Error& error) {
-    warn("cannot fetch the files of the tokenizer {}: {}", tokenizer.name(), error.what());
-    return tokenizer;
-  }
-}
-
 }  // namespace
 
 std::vector<std::string> export_format_names() {
@@ -115,7 +107,9 @@ void export_model(const Model& model, std::string_view format_name, const fs::pa
   const Format& format = format_for(model.config, format_name);
   check_destination(model, format, out);
 
-  Model checked{model.config, with_files_if_possible(model.tokenizer)};
+  // A model that was trained on GPT-2's shards has only ids. Offline, the user has asked for what the cache holds.
+  const bool fetches = format.has_tokenizer && !hub::offline();
+  Model checked{model.config, fetches ? model.tokenizer.with_files() : model.tokenizer.with_cached_files()};
   ProgressBar progress("exporting", static_cast<double>(parameters_of(model.config).count()));
   int64_t done = 0;
   const WeightSource weights = only_finite(ternary_view_of(model.weights), dtype, [&](const std::string& found) {

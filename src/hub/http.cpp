@@ -11,15 +11,17 @@
 #include <memory>
 
 #include "core/text.h"
+#include "hub/settings.h"
 #include "platform/os.h"
 #endif
 
 namespace lmsmith::hub {
-namespace {
 
 constexpr const char* kByHand = "download the files another way and give the path of their folder";
 
 #ifdef LMSMITH_HAS_CURL
+
+namespace {
 
 os::Library open_curl() {
   for (const char* name : {"libcurl.so.4", "libcurl-gnutls.so.4"}) {
@@ -71,7 +73,9 @@ size_t on_body(char* data, size_t /*one*/, size_t size, Exchange* exchange) {
   return size;
 }
 
-Response request(const std::string& url, const std::string& token, int64_t from, const BodySink* sink) {
+}  // namespace
+
+Response http_request(const std::string& url, const std::string& token, int64_t from, const BodySink* sink) {
   static const Curl curl;
   const std::unique_ptr<CURL, decltype(curl.cleanup)> handle(curl.init(), curl.cleanup);
   if (!handle) fail("libcurl cannot start; {}", kByHand);
@@ -85,13 +89,12 @@ Response request(const std::string& url, const std::string& token, int64_t from,
   set(CURLOPT_NOSIGNAL, 1L);
   set(CURLOPT_CONNECTTIMEOUT, 20L);
   set(CURLOPT_LOW_SPEED_LIMIT, 1L);
-  set(CURLOPT_LOW_SPEED_TIME, 60L);
+  set(CURLOPT_LOW_SPEED_TIME, patience_seconds(sink != nullptr));
   set(CURLOPT_HEADERFUNCTION, on_header);
   set(CURLOPT_HEADERDATA, &exchange);
   set(CURLOPT_WRITEFUNCTION, on_body);
   set(CURLOPT_WRITEDATA, &exchange);
-  set(sink != nullptr ? CURLOPT_FOLLOWLOCATION : CURLOPT_NOBODY, 1L);
-  set(CURLOPT_MAXREDIRS, 10L);
+  set(CURLOPT_NOBODY, sink == nullptr ? 1L : 0L);
   set(CURLOPT_RESUME_FROM_LARGE, static_cast<curl_off_t>(from));
   if (!token.empty()) {
     set(CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
@@ -104,25 +107,22 @@ Response request(const std::string& url, const std::string& token, int64_t from,
 
   const CURLcode code = curl.perform(handle.get());
   if (exchange.error) std::rethrow_exception(exchange.error);
-  if (code == CURLE_RANGE_ERROR && from > 0) return request(url, token, 0, sink);
+  if (exchange.response.status >= 300) return exchange.response;  // whatever became of its body
+  if (code == CURLE_RANGE_ERROR && from > 0) return http_request(url, token, 0, sink);
   if (code != CURLE_OK) exchange.response.failure = reason[0] != 0 ? reason : fmt::format("libcurl error {}", +code);
+  exchange.response.unreachable = code == CURLE_COULDNT_RESOLVE_PROXY || code == CURLE_COULDNT_RESOLVE_HOST ||
+                                  code == CURLE_COULDNT_CONNECT ||
+                                  (code == CURLE_OPERATION_TIMEDOUT && exchange.response.status == 0);
   return exchange.response;
 }
 
 #else
 
-Response request(const std::string& /*url*/, const std::string& /*token*/, int64_t /*from*/, const BodySink* /*sink*/) {
+Response http_request(const std::string& /*url*/, const std::string& /*token*/, int64_t /*from*/,
+                      const BodySink* /*sink*/) {
   fail("this build cannot download; build again with libcurl4-openssl-dev installed, or {}", kByHand);
 }
 
 #endif
-
-}  // namespace
-
-Response http_head(const std::string& url, const std::string& token) { return request(url, token, 0, nullptr); }
-
-Response http_get(const std::string& url, const std::string& token, int64_t from, const BodySink& sink) {
-  return request(url, token, from, &sink);
-}
 
 }  // namespace lmsmith::hub

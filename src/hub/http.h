@@ -1,4 +1,4 @@
-// The two HTTP requests that the hub needs.
+// One HTTP request.
 #pragma once
 
 #include <cstdint>
@@ -12,6 +12,7 @@ namespace lmsmith::hub {
 struct Response {
   int status = 0;
   std::string failure;                         // why the exchange broke off; empty if it did not
+  bool unreachable = false;                    // nobody answered at that address
   std::map<std::string, std::string> headers;  // names in lower case
 
   std::string header(const std::string& name) const {
@@ -23,10 +24,8 @@ struct Response {
 // Takes the bytes of the file that start at `offset`.
 using BodySink = std::function<void(int64_t offset, std::string_view bytes)>;
 
-// Follows no redirect.
-Response http_head(const std::string& url, const std::string& token);
-// Asks for the file from byte `from` on, which a server may answer with all of it. Follows redirects, but shows the
-// token to no other host. The body of an error does not reach `sink`.
-Response http_get(const std::string& url, const std::string& token, int64_t from, const BodySink& sink);
+// Without a `sink` it is a HEAD. With one, it asks for the file from byte `from` on, which a server may answer with all
+// of it. It follows no redirect, and the body of an error does not reach `sink`.
+Response http_request(const std::string& url, const std::string& token, int64_t from, const BodySink* sink);
 
 }  // namespace lmsmith::hub

@@ -14,11 +14,12 @@ bool is_name(std::string_view name);
 
 // Makes the files present and returns the snapshot folder that holds them. What is cached costs no request, and an
 // interrupted download carries on where it stopped. An `optional` file that the repository lacks is left out; a
-// missing `required` file or repository is an InputError.
+// missing `required` file or repository is an InputError. Any other failure is an Error, which a caller must not catch
+// to go on without the file.
 fs::path fetch(std::string_view name, const std::vector<std::string>& required,
                const std::vector<std::string>& optional = {});
 
-// The snapshot folder if the cache has one, else an empty path. Never uses the network.
+// The snapshot folder if the cache has one that no fetch left unfinished, else an empty path. Never uses the network.
 fs::path cached_snapshot(std::string_view name);
 
 }  // namespace lmsmith::hub

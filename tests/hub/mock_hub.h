@@ -27,6 +27,14 @@ class MockHub {
     bool honours_ranges = true;
     std::string storage;  // another server, to which files are redirected
     std::string etag_prefix = "etag-";
+    std::map<std::string, std::string> etags;  // of the files that have a real one
+    int damaged_bodies = 0;                    // that are sent before a sound one
+    std::string renamed_to;                    // what goes before the path that acme/old redirects to
+    // The next requests that contain `stumbles_on` get this status and these headers.
+    std::string stumbles_on;
+    int stumbles = 0;
+    int status = 503;
+    std::string headers = "Retry-After: 0\r\n";
   };
 
   explicit MockHub(Behaviour behaviour) : behaviour_(std::move(behaviour)), listener_(socket(AF_INET, SOCK_STREAM, 0)) {
@@ -77,14 +85,19 @@ class MockHub {
     };
     const size_t start = request.find('/');
     const std::string path = request.substr(start, request.find(' ', start) - start);
-    if (path.starts_with("/acme/old/")) return reply(307, "Location: /acme/tiny/" + path.substr(10) + "\r\n", 0);
+    if (request.find(behaviour_.stumbles_on) != std::string::npos && behaviour_.stumbles-- > 0)
+      return reply(behaviour_.status, behaviour_.headers, 0);
+    if (path.starts_with("/acme/old/"))
+      return reply(307, fmt::format("Location: {}/acme/tiny/{}\r\n", behaviour_.renamed_to, path.substr(10)), 0);
     if (!path.starts_with("/acme/tiny/resolve/")) return reply(401, "", 0);
     const auto file = behaviour_.files.find(path.substr(path.rfind('/') + 1));
-    if (file == behaviour_.files.end()) return reply(404, "", 0);
+    if (file == behaviour_.files.end())
+      return reply(404, fmt::format("X-Error-Code: EntryNotFound\r\nX-Repo-Commit: {}\r\n", kCommit), 0);
 
     const auto& [name, contents] = *file;
-    std::string headers = fmt::format("X-Repo-Commit: {}\r\n{}ETag: \"{}{}\"\r\n", kCommit,
-                                      behaviour_.storage.empty() ? "" : "X-Linked-", behaviour_.etag_prefix, name);
+    const std::string etag = behaviour_.etags.contains(name) ? behaviour_.etags[name] : behaviour_.etag_prefix + name;
+    std::string headers = fmt::format("X-Repo-Commit: {}\r\n{}ETag: \"{}\"\r\n", kCommit,
+                                      behaviour_.storage.empty() ? "" : "X-Linked-", etag);
     if (!behaviour_.storage.empty())
       return reply(
           302,
@@ -96,7 +109,9 @@ class MockHub {
     const size_t from = range == std::string::npos ? 0 : std::stoul(request.substr(range + 13));
     if (from > 0)
       headers += fmt::format("Content-Range: bytes {}-{}/{}\r\n", from, contents.size() - 1, contents.size());
-    const std::string body = contents.substr(from, behaviour_.bytes_left);
+    std::string body = contents.substr(from, behaviour_.bytes_left);
+    if (behaviour_.damaged_bodies-- > 0) body.at(0) ^= 1;
+    headers += "Retry-After: 0\r\n";  // so that no test waits after a broken connection
     behaviour_.bytes_left -= body.size();
     return reply(from > 0 ? 206 : 200, headers, contents.size() - from) + body;
   }

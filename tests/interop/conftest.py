@@ -25,7 +25,4 @@ def gpt2_folder():
 
 @pytest.fixture(scope="session")
 def smollm_folder():
-    try:
-        return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=MODEL_FILES))
-    except OSError as error:
-        pytest.skip(f"the hub does not serve SmolLM2: {error}")
+    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=MODEL_FILES))

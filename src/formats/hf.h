@@ -1,10 +1,12 @@
 // Hugging Face's model folders, in and out.
 #pragma once
 
-#include "formats/fields.h"
 #include "formats/model_file.h"
+#include "io/fields.h"
 
 namespace lmsmith {
+
+constexpr std::string_view kHfHead = "lm_head.weight";
 
 // Fetches what `load_hf` reads, the weights only once the config is known to be usable, and returns the folder.
 fs::path fetch_hf(std::string_view hub_name);

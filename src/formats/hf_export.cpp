@@ -4,8 +4,9 @@
 
 #include "core/fail.h"
 #include "formats/hf.h"
-#include "formats/hf_families.h"
+#include "formats/pieces.h"
 #include "io/log.h"
+#include "models/family.h"
 
 namespace lmsmith {
 namespace {
@@ -38,12 +39,12 @@ Json special_ids(const Tokenizer& tokenizer) {
   return ids;
 }
 
-Json config_json(const Model& model, const HfFamily& family, DType dtype) {
+Json config_json(const Model& model, const HfArchitecture& architecture, DType dtype) {
   const char* narrow = dtype == DType::bf16 ? "bfloat16" : "float16";
-  Json json = family.write_config(model.config);
+  Json json = architecture.write_config(model.config);
   json.update(special_ids(model.tokenizer));
-  json.update({{"model_type", family.model_type},
-               {"architectures", Json::array({family.architecture})},
+  json.update({{"model_type", architecture.model_type},
+               {"architectures", Json::array({architecture.class_name})},
                {"vocab_size", model.config.vocab},
                {"tie_word_embeddings", model.config.tied},
                {"torch_dtype", dtype == DType::f32 ? "float32" : narrow},
@@ -51,17 +52,17 @@ Json config_json(const Model& model, const HfFamily& family, DType dtype) {
   return json;
 }
 
-void write_weights(const Model& model, const HfFamily& family, const fs::path& path, DType dtype) {
+void write_weights(const Model& model, const HfArchitecture& architecture, const fs::path& path, DType dtype) {
   const Parameters parameters = parameters_of(model.config);
   std::vector<TensorInfo> tensors;
   for (const Parameter& parameter : parameters.list()) {
-    for (const Piece& piece : pieces_of(parameter, family.layout)) {
-      const std::string_view prefix = piece.name == kHfHead ? "" : family.body_prefix;
+    for (const Piece& piece : pieces_of(parameter, architecture.layout)) {
+      const std::string_view prefix = piece.name == kHfHead ? "" : architecture.body_prefix;
       tensors.push_back({std::string(prefix) + piece.name, dtype, piece.shape});
     }
   }
   SafetensorsWriter file(path, tensors, {{"format", "pt"}});
-  scatter_pieces(parameters, model.weights, family.layout,
+  scatter_pieces(parameters, model.weights, architecture.layout,
                  [&](const Parameter&, const Piece& piece, std::span<float> values) {
                    file.write_floats(values.data(), piece.size(), dtype);
                  });
@@ -69,20 +70,20 @@ void write_weights(const Model& model, const HfFamily& family, const fs::path& p
 }
 
 void write_files(const Model& model, const fs::path& folder, DType dtype) {
-  const HfFamily& family = *hf_family_of(model.config);
+  const HfArchitecture& architecture = *architecture_of(model.config, &Family::hf);
   if (model.tokenizer.can_encode()) {
     model.tokenizer.save(folder);
   } else {
     warn("the export has no tokenizer, since the model comes with none that can encode; name one with --tokenizer");
   }
-  write_weights(model, family, folder / "model.safetensors", dtype);
+  write_weights(model, architecture, folder / "model.safetensors", dtype);
   write_file(folder / "generation_config.json", dump_json(special_ids(model.tokenizer), 2));
-  write_file(folder / "config.json", dump_json(config_json(model, family, dtype), 2));
+  write_file(folder / "config.json", dump_json(config_json(model, architecture, dtype), 2));
 }
 
 }  // namespace
 
-bool hf_expresses(const ModelConfig& config) { return hf_family_of(config) != nullptr; }
+bool hf_expresses(const ModelConfig& config) { return architecture_of(config, &Family::hf) != nullptr; }
 
 void export_hf(const Model& model, const fs::path& folder, DType dtype) {
   refuse_others_files(folder);

@@ -1,13 +1,16 @@
 // Reading a Hugging Face folder.
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <nlohmann/json.hpp>
 #include <set>
 
 #include "core/fail.h"
 #include "formats/hf.h"
-#include "formats/hf_families.h"
 #include "formats/native.h"
+#include "formats/pieces.h"
 #include "hub/hub.h"
+#include "models/family.h"
 
 namespace lmsmith {
 namespace {
@@ -15,10 +18,23 @@ namespace {
 constexpr const char* kSingleFile = "model.safetensors";
 constexpr const char* kIndexFile = "model.safetensors.index.json";
 
+const HfArchitecture& architecture_in(const Fields& config) {
+  const std::string type = config.text("model_type");
+  std::vector<std::string_view> known;
+  for (const Family& family : families()) {
+    for (const HfArchitecture& architecture : family.hf) {
+      if (architecture.model_type == type) return architecture;
+      known.push_back(architecture.model_type);
+    }
+  }
+  refuse("{}: \"model_type\" is \"{}\", which lmsmith does not implement; use a model of one of the types {}",
+         config.source(), type, fmt::join(known, ", "));
+}
+
 ModelConfig config_of(const Fields& json) {
-  const HfFamily& family = hf_family_of(json);
+  const HfArchitecture& architecture = architecture_in(json);
   json.allow_only("quantization_config", {"null"});
-  return completed_from(family.read_config(json), json.source());
+  return completed_from(architecture.read_config(json), json.source());
 }
 
 std::vector<std::string> weight_files_in(const fs::path& folder, std::string_view name) {
@@ -46,12 +62,13 @@ std::vector<std::string> weight_files_in(const fs::path& folder, std::string_vie
 // The tensors of all of a folder's files, by their names without the body's prefix.
 class Tensors {
  public:
-  Tensors(const fs::path& folder, const HfFamily& family) : folder_(folder) {
+  Tensors(const fs::path& folder, const HfArchitecture& architecture) : folder_(folder) {
     for (const std::string& file_name : weight_files_in(folder, folder.string())) {
       const auto file = std::make_shared<const SafetensorsReader>(folder / file_name);
       for (const std::string& name : file->names()) {
-        if (std::ranges::any_of(family.buffers, [&](std::string_view end) { return name.ends_with(end); })) continue;
-        const size_t skipped = name.starts_with(family.body_prefix) ? family.body_prefix.size() : 0;
+        if (std::ranges::any_of(architecture.buffers, [&](std::string_view end) { return name.ends_with(end); }))
+          continue;
+        const size_t skipped = name.starts_with(architecture.body_prefix) ? architecture.body_prefix.size() : 0;
         if (!places_.emplace(name.substr(skipped), Place{file, name}).second) {
           refuse("{} holds {} twice; use a clean copy of the model", folder.string(), name);
         }
@@ -135,20 +152,21 @@ fs::path fetch_hf(std::string_view hub_name) {
 
 Model load_hf(const fs::path& folder, const Fields& config) {
   Model model{.config = config_of(config), .origin = folder};
-  const HfFamily& family = hf_family_of(config);
+  const HfArchitecture& architecture = architecture_in(config);
   const Parameters parameters = parameters_of(model.config);
   std::vector<Piece> pieces;
   for (const Parameter& parameter : parameters.list()) {
-    std::ranges::move(pieces_of(parameter, family.layout), std::back_inserter(pieces));
+    std::ranges::move(pieces_of(parameter, architecture.layout), std::back_inserter(pieces));
   }
 
-  const auto tensors = std::make_shared<Tensors>(folder, family);
-  if (model.config.tied) tensors->tie_head_to(pieces_of(parameters.find("token_embd.weight"), family.layout).front());
+  const auto tensors = std::make_shared<Tensors>(folder, architecture);
+  if (model.config.tied)
+    tensors->tie_head_to(pieces_of(parameters.find("token_embd.weight"), architecture.layout).front());
   tensors->check_holds_exactly(pieces);
   model.tokenizer = tokenizer_in(folder, model.config.vocab);
-  model.weights = [tensors, &family](const Parameter& parameter, float* values) {
+  model.weights = [tensors, &architecture](const Parameter& parameter, float* values) {
     const auto read = [&](const Piece& piece, float* stored) { tensors->read(piece, stored); };
-    gather_pieces(parameter, family.layout, read, values);
+    gather_pieces(parameter, architecture.layout, read, values);
   };
   return model;
 }

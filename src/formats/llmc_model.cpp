@@ -5,6 +5,7 @@
 #include "formats/floats.h"
 #include "formats/identify.h"
 #include "formats/native.h"
+#include "models/gpt2/gpt2.h"
 #include "platform/random_access_file.h"
 
 namespace lmsmith {
@@ -75,7 +76,7 @@ LlmcModelHeader read_llmc_model_header(const fs::path& file) {
     refuse("{} has {} heads, and {} ids padded to {}, in its header; download or copy it again", file.string(),
            slot[kHeads], slot[kVocab], slot[kPaddedVocab]);
   }
-  const ModelConfig shape{"gpt2", slot[kLayers], slot[kWidth], slot[kVocab], slot[kContext], slot[kHeads]};
+  const ModelConfig shape = gpt2_shape(slot[kLayers], slot[kWidth], slot[kVocab], slot[kContext], slot[kHeads]);
   LlmcModelHeader header{completed_from(shape, file.string()), version == kFp32Version ? DType::f32 : DType::bf16,
                          slot[kPaddedVocab]};
   const int64_t end = BinHeader::kBytes + LlmcLayout(header.config, header.padded_vocab).size * size_of(header.dtype);
@@ -102,7 +103,7 @@ Model load_llmc(const fs::path& file) {
 }
 
 bool llmc_expresses(const ModelConfig& c) {
-  return c.family == "gpt2" && c == completed({"gpt2", c.layers, c.width, c.vocab, c.context, c.heads});
+  return c.width % c.heads == 0 && c == completed(gpt2_shape(c.layers, c.width, c.vocab, c.context, c.heads));
 }
 
 void save_llmc(const Model& model, const fs::path& file, DType dtype) {

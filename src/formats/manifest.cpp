@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/fail.h"
-#include "formats/fields.h"
+#include "io/fields.h"
 #include "io/log.h"
 #include "io/output.h"
 #include "platform/random_access_file.h"

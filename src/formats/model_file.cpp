@@ -61,9 +61,7 @@ Model open_model(std::string_view spec) {
   const bool seems_local = spec.ends_with(".bin") || spec.ends_with(".pth") || is_there(path.parent_path());
   if (hub::is_name(spec) && (!seems_local || !hub::cached_snapshot(spec).empty()))
     return load_model_folder(fetch_hf(spec));
-  if (!is_there(path)) {
-    refuse("{} does not exist; give {}{}", spec, kExpected, spec == "gpt2" ? ", such as openai-community/gpt2" : "");
-  }
+  if (!is_there(path)) refuse("{} does not exist; give {}, such as openai-community/gpt2", spec, kExpected);
   if (fs::is_directory(path)) return load_folder(path);
   if (identify(path).kind == FileKind::llmc_model) return load_llmc(path);
   if (identify(path).kind == FileKind::torch) return load_rwkv(path);

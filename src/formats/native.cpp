@@ -64,24 +64,6 @@ TensorInfo stored_info(const Parameter& p, const WeightSource& weights) {
 
 }  // namespace
 
-RopeScaling rope_scaling_from(const Fields& fields) {
-  const RopeScaling scaling{fields.positive("factor"), fields.positive("low_freq_factor"),
-                            fields.positive("high_freq_factor"), fields.count("original_max_position_embeddings")};
-  if (scaling.high_frequency_factor <= scaling.low_frequency_factor) {
-    refuse("{}: \"high_freq_factor\" is {}, not above \"low_freq_factor\" {}; mend or replace it", fields.source(),
-           scaling.high_frequency_factor, scaling.low_frequency_factor);
-  }
-  return scaling;
-}
-
-Json rope_scaling_to_json(const RopeScaling& scaling) {
-  return {{"rope_type", "llama3"},
-          {"factor", scaling.factor},
-          {"low_freq_factor", scaling.low_frequency_factor},
-          {"high_freq_factor", scaling.high_frequency_factor},
-          {"original_max_position_embeddings", scaling.original_context}};
-}
-
 ModelConfig completed_from(const ModelConfig& config, std::string_view source) {
   try {
     ModelConfig whole = completed(config);

@@ -1,8 +1,8 @@
 // lmsmith's own model folder: every parameter under its own name, and every field of the config.
 #pragma once
 
-#include "formats/fields.h"
 #include "formats/model_file.h"
+#include "io/fields.h"
 
 namespace lmsmith {
 
@@ -11,10 +11,6 @@ Model load_native(const fs::path& folder, const Fields& config);
 
 // `completed`, with errors that name the file that the config came from.
 ModelConfig completed_from(const ModelConfig& config, std::string_view source);
-
-// Under the names of Hugging Face, which ours share.
-RopeScaling rope_scaling_from(const Fields& fields);
-Json rope_scaling_to_json(const RopeScaling& scaling);
 
 // What the size of a vocabulary suggests, for a model that comes with no tokenizer.
 Tokenizer assumed_tokenizer(int64_t vocab);

@@ -8,53 +8,18 @@
 
 #include "core/fail.h"
 #include "formats/floats.h"
-#include "formats/layout.h"
 #include "formats/native.h"
+#include "formats/pieces.h"
 #include "formats/torch_file.h"
 #include "io/log.h"
-#include "models/rwkv.h"
-#include "ops/sparse_attention.h"
+#include "models/family.h"
 
 namespace lmsmith {
 namespace {
 
 constexpr int64_t kAssumedContext = 1024;
-constexpr std::string_view kInnerPrefix = "rwkv.";  // in RWKV-X's files, before the names of RWKV-7's
 
-// A name that starts with the first starts with the second in their files. The first match counts.
-constexpr std::array<std::pair<std::string_view, std::string_view>, 16> kBeginnings{{
-    {"token_embd_norm", "blocks.0.ln0"},
-    {"token_embd", "emb"},
-    {"output_norm", "ln_out"},
-    {"output", "head"},
-    {"attn_norm_2", "ln2"},
-    {"attn_norm", "ln1"},
-    {"time_mix_ln", "att.ln_x"},
-    {"time_mix_", "att."},
-    {"channel_mix_lerp_k", "ffn.x_k"},
-    {"channel_mix_", "ffn."},
-    {"sparse_norm_2", "ln2"},
-    {"sparse_norm", "ln1"},
-    {"sparse_mix_lerp_k", "ffn.x_k"},
-    {"sparse_mix_", "ffn."},
-    {"sparse_qkv", "att.qkv"},
-    {"sparse_output", "att.output"},
-}};
-
-std::string their_name(const ModelConfig& config, std::string_view name) {
-  constexpr std::string_view kBlock = "blk.";
-  std::string prefix(config.family == "rwkvx" ? kInnerPrefix : "");
-  if (name.starts_with(kBlock)) {
-    const int64_t layer = std::stoll(std::string(name.substr(kBlock.size())));
-    name.remove_prefix(name.find('.', kBlock.size()) + 1);
-    const std::vector<int64_t> places = layers_before_sparse_blocks(config);
-    prefix = name.starts_with(kSparsePrefix)
-                 ? fmt::format("moba.{}.", std::ranges::find(places, layer) - places.begin())
-                 : fmt::format("{}blocks.{}.", prefix, layer);
-  }
-  const auto* beginning = std::ranges::find_if(kBeginnings, [&](const auto& b) { return name.starts_with(b.first); });
-  return fmt::format("{}{}{}", prefix, beginning->second, name.substr(beginning->first.size()));
-}
+std::string their_name(const ModelConfig& c, std::string_view name) { return family_named(c.family).pth_name(c, name); }
 
 // Their low-rank matrices and mixing vectors are bare parameters, with no ".weight".
 std::vector<Piece> their_pieces(const ModelConfig& config, const Parameter& p) {
@@ -95,8 +60,11 @@ std::array<TensorInfo, 3> first_layer_extras(const ModelConfig& c) {
 
 ModelConfig config_in(const TorchReader& reader, const fs::path& file) {
   const auto& entries = reader.entries();
-  ModelConfig c{.family = entries.contains(fmt::format("{}emb.weight", kInnerPrefix)) ? "rwkvx" : "rwkv7",
-                .context = kAssumedContext};
+  const auto family = std::ranges::find_if(families(), [&](const Family& f) {
+    return f.pth_name != nullptr && entries.contains(f.pth_name({}, "token_embd.weight"));
+  });
+  if (family == families().end()) refuse_tensor(file, "has no matrix emb.weight");
+  ModelConfig c{.family = std::string(family->name), .context = kAssumedContext};
   const auto extent = [&](std::string_view ours, std::string_view ending, size_t axis) {
     const std::string name = their_name(c, ours).append(ending);
     const size_t sides = entries.contains(name) ? entries.at(name).shape.size() : 0;
@@ -140,10 +108,8 @@ Model load_rwkv(const fs::path& file) {
   const auto reader = std::make_shared<const TorchReader>(file);
   const ModelConfig config = config_in(*reader, file);
   check_tensors(*reader, config, file);
-  if (config.family == "rwkvx") {
-    notice("{} does not say how its attention was cut up; reading {} chunks of {} tokens", file.string(),
-           sparse::kBudget, sparse::kChunk);
-  }
+  if (const std::string& remark = family_named(config.family).pth_remark; !remark.empty())
+    notice("{} {}", file.string(), remark);
   const auto weights = [reader, config](const Parameter& parameter, float* values) {
     gather_pieces(
         their_pieces(config, parameter),
@@ -152,7 +118,9 @@ Model load_rwkv(const fs::path& file) {
   return {config, assumed_tokenizer(config.vocab), weights, file};
 }
 
-bool rwkv_expresses(const ModelConfig& config) { return config.recurrent() && config.norm_epsilon == 1e-5; }
+bool rwkv_expresses(const ModelConfig& c) {
+  return family_named(c.family).pth_name != nullptr && c.norm_epsilon == 1e-5;
+}
 
 void export_rwkv(const Model& model, const fs::path& file, DType dtype) {
   TorchWriter writer(file, dtype);

@@ -11,9 +11,9 @@
 
 #include "core/fail.h"
 #include "core/portable.h"
-#include "formats/fields.h"
 #include "formats/floats.h"
 #include "formats/identify.h"
+#include "io/fields.h"
 #include "platform/random_access_file.h"
 
 namespace lmsmith {

@@ -1,9 +1,5 @@
 #include "models/layers.h"
 
-#include <algorithm>
-#include <cmath>
-#include <numbers>
-
 #include "core/portable.h"
 #include "ops/matmul.h"
 #include "ops/norm.h"
@@ -14,25 +10,7 @@ namespace {
 
 constexpr int64_t kVocabularyMultiple = 128;
 
-// Pairs that turn only a few times within the original context are slowed by `factor`; fast ones are left alone.
-double stretched(double frequency, const RopeScaling& scaling) {
-  const double turns = static_cast<double>(scaling.original_context) * frequency / (2 * std::numbers::pi);
-  const double kept = std::clamp(
-      (turns - scaling.low_frequency_factor) / (scaling.high_frequency_factor - scaling.low_frequency_factor), 0., 1.);
-  return frequency * (kept + (1 - kept) / scaling.factor);
-}
-
 }  // namespace
-
-std::vector<double> rotary_frequencies(const ModelConfig& config) {
-  std::vector<double> frequencies;
-  for (int64_t channel = 0; channel < config.head_size; channel += 2) {
-    const double plain =
-        std::pow(config.rope_base, -static_cast<double>(channel) / static_cast<double>(config.head_size));
-    frequencies.push_back(config.rope_scaling ? stretched(plain, *config.rope_scaling) : plain);
-  }
-  return frequencies;
-}
 
 Tensor Layers::parameter(Parameter parameter) const {
   parameter.name = prefix_ + parameter.name;
@@ -74,7 +52,8 @@ Tensor Layers::qkv(const Tensor& x, LinearOptions options) const {
 }
 
 Tensor Layers::rotary(const Tensor& qkv, const HeadNorm& norm) const {
-  return lmsmith::rotary(recorder_, qkv, heads(), rotary_frequencies(config_), norm);
+  const std::vector<double> frequencies = rope_frequencies(config_.rope_base, config_.head_size, config_.rope_scaling);
+  return lmsmith::rotary(recorder_, qkv, heads(), frequencies, norm);
 }
 
 Tensor Layers::residual(const Tensor& x, const Tensor& branch) const {

@@ -50,11 +50,4 @@ class Layers {
   std::string prefix_;
 };
 
-// Each in the file of its name.
-Head gpt2(const Layers& net);
-Head llama(const Layers& net);
-Head rwkv7(const Layers& net);
-Head rwkvx(const Layers& net);
-Head speedrun(const Layers& net);
-
 }  // namespace lmsmith

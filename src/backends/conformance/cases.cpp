@@ -96,8 +96,7 @@ Case turning(int64_t sequences, int64_t length, Heads heads, bool normalised, bo
   const auto record = [=](Trial& t) {
     HeadNorm norm{normalised, kEpsilon};
     if (gains) norm = {true, kEpsilon, t.vector(heads.size, 1), t.vector(heads.size, 1)};
-    const auto frequencies = rotary_frequencies({.head_size = heads.size, .rope_base = 100});
-    t.output(rotary(t, t.input(heads.columns()), heads, frequencies, norm));
+    t.output(rotary(t, t.input(heads.columns()), heads, rope_frequencies(100, heads.size), norm));
   };
   return {fmt::format("rotary {}x{} heads {}/{}x{}", sequences, length, heads.queries, heads.keys, heads.size),
           sequences, length, record};

@@ -5,8 +5,8 @@
 #include <nlohmann/json.hpp>
 
 #include "core/fail.h"
-#include "formats/fields.h"
 #include "formats/floats.h"
+#include "io/fields.h"
 #include "io/log.h"
 
 namespace lmsmith::llmc {

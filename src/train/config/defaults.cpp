@@ -7,6 +7,7 @@
 
 #include "core/fail.h"
 #include "core/portable.h"
+#include "models/family.h"
 #include "optim/optimizer.h"
 
 namespace lmsmith {
@@ -106,7 +107,7 @@ void choose_length(TrainOptions& o, const ModelConfig& model, const Situation& s
 }  // namespace
 
 ModelConfig choose_model(const TrainOptions& options, const Situation& situation) {
-  ModelConfig model = named_model(options.model.value_or("llama"));
+  ModelConfig model = options.model ? named_model(*options.model) : default_model();
   model.vocab = options.vocab.value_or(situation.vocab);
   Size size = size_for(situation);
   if (options.layers) size = size_near(&Size::layers, *options.layers);
@@ -120,12 +121,9 @@ ModelConfig choose_model(const TrainOptions& options, const Situation& situation
   model.context = options.seq.value_or(model.context > 0 ? model.context : length_for(size.seq, situation));
   model.kv_heads = options.kv_heads.value_or(0);
   model.hidden = options.hidden.value_or(0);
-  model.qk_norm = options.qk_norm.value_or(!options.model);
+  model.qk_norm = options.qk_norm.value_or(model.qk_norm);
   model.ternary = options.ternary.value_or(false);
   model.tied = options.tied.value_or(false);
-  if (model.family != "llama" && (model.qk_norm || (model.tied && model.family != "gpt2"))) {
-    refuse("{} is for --model llama, not {}; leave it out", model.qk_norm ? "--qk-norm" : "--tied", model.family);
-  }
   return completed(model);
 }
 
@@ -138,7 +136,8 @@ void choose_training(TrainOptions& o, const ModelConfig& model, const Situation&
   choose_length(o, model, situation, sequences_per_epoch);
   const int64_t steps = o.steps.value_or(1);
   const bool tuning = o.init.has_value();
-  const bool classic = tuning || model.family == "gpt2" || model.recurrent();
+  const TrainingDefaults& family = family_named(model.family).training;
+  const bool classic = tuning || !family.muon;
   const bool muon = parse_optimizer(fill(o.opt, classic ? "adamw" : "muon")) == OptimizerKind::muon;
   const auto width = static_cast<double>(model.width);
 
@@ -148,11 +147,10 @@ void choose_training(TrainOptions& o, const ModelConfig& model, const Situation&
   fill(o.schedule, muon && !classic ? "trapezoid" : "cosine");
   fill(o.warmup, muon ? std::min<int64_t>(steps / 50, 100) : std::min<int64_t>(steps / 20, 700));
   fill(o.final_lr_frac, 0);
-  if (model.recurrent()) fill(o.beta2, 0.99);
   fill(o.weight_decay, muon || tuning ? 0 : 0.1);
   const OptimizerConfig usual;
   fill(o.beta1, usual.beta1);
-  fill(o.beta2, usual.beta2);
+  fill(o.beta2, family.beta2.value_or(usual.beta2));
   fill(o.clip, usual.clip);
   fill(o.dropout, 0);
   fill(o.seed, 0);

@@ -5,8 +5,7 @@
 #include "core/names.h"
 #include "core/units.h"
 #include "io/log.h"
-#include "models/rwkv.h"
-#include "ops/sparse_attention.h"
+#include "models/family.h"
 #include "train/config/defaults.h"
 #include "train/config/settings.h"
 
@@ -35,7 +34,8 @@ Tokenizer choose_tokenizer(TrainOptions& o, const std::optional<Model>& start, b
   const auto usable = [&](const Tokenizer& t) { return text ? t.with_files() : t.with_cached_files(); };
   if (start && (resuming || !o.tokenizer)) return usable(start->tokenizer);
   if (!o.tokenizer && implied) return usable(*implied);
-  if (!o.tokenizer) o.tokenizer = o.model && o.model->starts_with("gpt2-") ? "gpt2" : "bytes";
+  const Preset* preset = preset_named(o.model.value_or(""));
+  if (!o.tokenizer) o.tokenizer = preset != nullptr ? preset->tokenizer : "bytes";
   Tokenizer named = usable(o.tokenizer == "gpt2" ? Tokenizer::gpt2_ids() : Tokenizer::load(*o.tokenizer));
   if (!start || !start->tokenizer.can_decode()) return named;
   if (start->tokenizer.fingerprint() != named.fingerprint()) {
@@ -63,21 +63,17 @@ void convert(Model& start, const TrainOptions& o) {
   ModelConfig& model = start.config;
   model.ternary = model.ternary || o.ternary.value_or(false);
   if (model.recurrent()) model.context = std::max(model.context, o.seq.value_or(0));
-  if (model.family != "rwkv7" || o.model != "rwkvx") return;
-  model.family = "rwkvx";
-  start.weights = [kept = start.weights, drawn = initial_weights(o.seed.value_or(0))](const Parameter& p,
-                                                                                      float* values) {
-    (p.name.find(kSparsePrefix) == std::string::npos ? kept : drawn)(p, values);
+  if (!o.model || family_named(named_model(*o.model).family).extends != model.family) return;
+  start.weights = [old = parameters_of(model).list(), kept = start.weights,
+                   drawn = initial_weights(o.seed.value_or(0))](const Parameter& p, float* values) {
+    (std::ranges::count(old, p.name, &Parameter::name) > 0 ? kept : drawn)(p, values);
   };
+  model.family = named_model(*o.model).family;
 }
 
-void check_combination(const TrainOptions& o, const ModelConfig& model, int64_t seq) {
-  if (o.opt == "sr4w" && !model.ternary)
+void check_combination(const TrainOptions& o, bool ternary) {
+  if (o.opt == "sr4w" && !ternary)
     refuse("--opt sr4w packs the weights of ternary layers; add --ternary, or use --opt sr4");
-  constexpr int64_t kDense = int64_t{sparse::kBudget} * sparse::kChunk;
-  if (model.family == "rwkvx" && seq <= kDense) {
-    notice("at --seq {} rwkvx's attention is dense: it is sparse only beyond {} tokens", seq, kDense);
-  }
 }
 
 void check_against(const TrainOptions& o, const Model& start) {
@@ -99,7 +95,7 @@ void check_against(const TrainOptions& o, const Model& start) {
 
 OptimizerConfig optimizer_of(const TrainOptions& o, const ModelConfig& model) {
   OptimizerConfig config{.kind = parse_optimizer(o.opt.value_or("adamw"))};
-  if (model.recurrent()) config.epsilon = 1e-18;  // RWKV-LM's: the gradients of the slowest decays are tiny
+  config.epsilon = family_named(model.family).training.epsilon.value_or(config.epsilon);
   const auto take = [](double& field, const TrainOptions::Number& value) { field = value.value_or(field); };
   take(config.beta1, o.beta1);
   take(config.beta2, o.beta2);
@@ -125,7 +121,7 @@ TrainLoader loader_for(const Recipe& recipe, const LoaderOptions& options) {
 void check_names(const TrainOptions& o) {
   if (o.model) named_model(*o.model);
   if (o.opt) parse_optimizer(*o.opt);
-  if (!o.init) check_combination(o, {.ternary = o.ternary.value_or(false)}, 0);
+  if (!o.init) check_combination(o, o.ternary.value_or(false));
   if (o.schedule) parse_schedule(*o.schedule);
   if (o.model && o.width && !o.init) choose_model(o, {.vocab = 256});
   if (o.epochs && o.data.empty()) refuse("--epochs needs --data; give that, or --steps");
@@ -159,7 +155,8 @@ Recipe make_recipe(TrainOptions options, std::optional<Model> resumed, bool gpu,
   recipe.start.tokenizer = tokenizer;
   const ModelConfig& model = recipe.start.config;
   const int64_t seq = o.seq.value_or(o.init ? choose_tuning_length(model, situation) : model.context);
-  check_combination(o, model, seq);
+  check_combination(o, model.ternary);
+  if (const std::string remark = family_named(model.family).remark(seq); !remark.empty()) notice("{}", remark);
   o = overlaid(o, shape_of(model));
   o.model = o.model.value_or(model.family);
   o.seq = seq;

@@ -1,4 +1,4 @@
-#include "formats/fields.h"
+#include "io/fields.h"
 
 #include <fmt/format.h>
 

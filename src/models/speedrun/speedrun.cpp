@@ -1,6 +1,7 @@
 // A transformer for reaching a loss quickly from scratch, after the records of modded-nanogpt.
 #include <cmath>
 
+#include "models/family.h"
 #include "models/layers.h"
 #include "ops/norm.h"
 
@@ -26,8 +27,6 @@ Tensor speedrun_block(const Layers& net, Tensor x) {
   return net.residual(x, net.linear("ffn_down", activate(net, Activation::relu2, up), c.width, outward));
 }
 
-}  // namespace
-
 Head speedrun(const Layers& net) {
   const ModelConfig& c = net.config();
   const Tensor tokens = net.vocabulary_table("token_embd", Role::embedding, Init::normal(1));
@@ -37,5 +36,9 @@ Head speedrun(const Layers& net) {
   x = normalised(net, x);
   return {x, net.vocabulary_table("output", Role::head, Init::constant(0)), {.vocab = c.vocab, .soft_cap = kSoftCap}};
 }
+
+}  // namespace
+
+Family speedrun_family() { return {.name = "speedrun", .forward = speedrun, .rope = true}; }
 
 }  // namespace lmsmith

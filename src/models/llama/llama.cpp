@@ -1,7 +1,7 @@
-// Llama (Touvron et al., 2023), and with normalised queries and keys Qwen3.
-#include <cmath>
+// Llama (Touvron et al., 2023), and with QK-norm Qwen3.
+#include "models/llama/llama.h"
 
-#include "models/layers.h"
+#include <cmath>
 
 namespace lmsmith {
 namespace {

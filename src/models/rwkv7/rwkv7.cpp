@@ -1,8 +1,7 @@
 // RWKV-7 (Peng et al., 2025), with the initial values of its authors' code.
 #include <cmath>
 
-#include "core/fail.h"
-#include "models/rwkv.h"
+#include "models/rwkv7/rwkv7.h"
 #include "ops/matmul.h"
 #include "ops/rwkv.h"
 
@@ -107,31 +106,6 @@ Head rwkv_stack(const Layers& net, const std::function<Tensor(const Layers&, int
   const Init head = Init::orthogonal(0.5 * std::sqrt(std::max(1.0, ratio(c.vocab, c.width))));
   return {
       x, net.vocabulary_table("output", Role::head, head), {.vocab = c.vocab, .max_logit_penalty = kMaxLogitPenalty}};
-}
-
-Head rwkv7(const Layers& net) {
-  return rwkv_stack(net, [](const Layers&, int64_t, const Tensor& x) { return x; });
-}
-
-void complete_rwkv(ModelConfig& c) {
-  if (c.width % kHead != 0) {
-    refuse("{} has heads of {} channels, which do not fill --width {}; use --width {}", c.family, kHead, c.width,
-           round_up(c.width, kHead));
-  }
-  for (const int64_t heads : {c.heads, c.kv_heads, c.head_size == 0 ? 0 : c.width / c.head_size}) {
-    if (heads == 0 || heads * kHead == c.width) continue;
-    refuse("{} has heads of {} channels, so --width {} makes {} of them, not {}; leave out --heads and --kv-heads",
-           c.family, kHead, c.width, c.width / kHead, heads);
-  }
-  const auto complete = [&](int64_t& rank, double share) {
-    if (rank == 0) rank = 32 * std::max<int64_t>(std::llrint(share * std::sqrt(c.width) / 32), 1);
-    if (rank > 4 * c.width)
-      refuse("a low-rank pair of rank {} is too wide for --width {}; use a lower rank", rank, c.width);
-  };
-  complete(c.decay_rank, 2.5);
-  complete(c.rate_rank, 2.5);
-  complete(c.value_rank, 1.7);
-  complete(c.gate_rank, 5);
 }
 
 }  // namespace lmsmith

@@ -1,6 +1,7 @@
-// What RWKV-X takes from RWKV-7, and what others need to know of the two.
+// What RWKV-X takes from RWKV-7.
 #pragma once
 
+#include "models/family.h"
 #include "models/layers.h"
 
 namespace lmsmith {
@@ -11,11 +12,6 @@ Head rwkv_stack(const Layers& net, const std::function<Tensor(const Layers&, int
 // `height` falls from 1 in the first block towards 0 in the last.
 Tensor channel_mix(const Layers& net, const std::string& name, const Tensor& x, double height, const Init& key_init);
 
-// RWKV-LM's ranks in place of zeros, and its heads. A shape that cannot be is an InputError.
-void complete_rwkv(ModelConfig& config);
-
-// The layers of an RWKV-X model that a sparse block follows. Its parameters have names that start with the prefix.
-std::vector<int64_t> layers_before_sparse_blocks(const ModelConfig& config);
-constexpr const char* kSparsePrefix = "sparse_";
+Family rwkv7_family();
 
 }  // namespace lmsmith

@@ -1,7 +1,7 @@
 // GPT-2 (Radford et al., 2019).
-#include <cmath>
+#include "models/gpt2/gpt2.h"
 
-#include "models/layers.h"
+#include <cmath>
 
 namespace lmsmith {
 namespace {

@@ -61,6 +61,8 @@ Response follow_redirects(std::string url, const std::string& token, int64_t fro
   }
 }
 
+bool is_bare_404(const Response& response) { return response.status == 404 && response.header("x-error-code").empty(); }
+
 std::string fault_of(const Response& response) {
   return response.failure.empty() ? fmt::format("HTTP status {}", response.status) : response.failure;
 }
@@ -142,16 +144,27 @@ void Client::give_up(const FileAddress& address, const Response& response) const
   throw Error(message);
 }
 
-RemoteFile Client::look_up(const FileAddress& address) {
+Response Client::head(const FileAddress& address) {
   Response response = send(address, 0, nullptr);
   for (int failures = 0; back_off(address, response, failures); ++failures) response = send(address, 0, nullptr);
+  return response;
+}
 
+// Some mirrors have no other way to say that a file is absent. Where the hub's own 404s get through, a bare one is a
+// proxy's, and says nothing about the repository.
+bool Client::strips_error_codes(FileAddress address) {
+  address.file = "no-such-file";
+  if (!strips_error_codes_) strips_error_codes_ = is_bare_404(head(address));
+  return *strips_error_codes_;
+}
+
+RemoteFile Client::look_up(const FileAddress& address) {
+  const Response response = head(address);
   RemoteFile remote{.commit = response.header("x-repo-commit"), .etag = response.header("x-linked-etag")};
   if (!is_word(remote.commit)) remote.commit.clear();
-  // A proxy's 404 says nothing about the repository. A mirror's at least names the commit.
-  const std::string code = response.header("x-error-code");
-  remote.never_will = code == "EntryNotFound";
-  if (response.status == 404 && (remote.never_will || (code.empty() && !remote.commit.empty()))) return remote;
+  remote.never_will = response.header("x-error-code") == "EntryNotFound";
+  if (response.status == 404 && remote.never_will) return remote;
+  if (is_bare_404(response) && strips_error_codes(address)) return remote;
   if (!response.failure.empty() || response.status >= 400) give_up(address, response);
 
   remote.exists = true;

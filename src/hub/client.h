@@ -47,9 +47,12 @@ class Client {
 
  private:
   Response send(const FileAddress& address, int64_t from, const BodySink* sink);
+  Response head(const FileAddress& address);
+  bool strips_error_codes(FileAddress address);
   [[noreturn]] void give_up(const FileAddress& address, const Response& response) const;
 
   std::optional<std::string> token_;  // read on the first request
+  std::optional<bool> strips_error_codes_;
 };
 
 }  // namespace lmsmith::hub

@@ -131,6 +131,13 @@ TEST_F(Hub, NeverTakesHalfAFetchForTheWhole) {
   }
 }
 
+TEST_F(Hub, BelievesAMirrorsBare404WithoutRememberingIt) {
+  server_.change({.files = chat_files(), .strips_error_codes = true});
+  EXPECT_EQ(fetch_template(), "own");
+  EXPECT_FALSE(fs::exists(repository_ / ".no_exist"));
+  EXPECT_NE(hub::cached_snapshot("acme/tiny"), "");
+}
+
 TEST_F(Hub, ChecksADownloadAgainstItsEtag) {
   // From sha256sum, and from git hash-object.
   for (const char* etag : {"ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad",
@@ -184,7 +191,8 @@ TEST_F(Hub, NamesTheCauseOfEachRefusal) {
                {404, "EntryNotFound", "has no weights"},
                {404, "", "proxy"}};
   for (const auto& c : cases) {
-    server_.change({.stumbles = 99, .status = c.status, .headers = fmt::format("X-Error-Code: {}\r\n", c.code)});
+    const std::string headers = fmt::format("X-Error-Code: {}\r\n", c.code);
+    server_.change({.stumbles_on = "weights", .stumbles = 99, .status = c.status, .headers = headers});
     EXPECT_THAT(fetch_weights, Refuses("acme/tiny", std::to_string(c.status), c.says));
   }
 }

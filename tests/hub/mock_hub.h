@@ -30,6 +30,7 @@ class MockHub {
     std::map<std::string, std::string> etags;  // of the files that have a real one
     int damaged_bodies = 0;                    // that are sent before a sound one
     std::string renamed_to;                    // what goes before the path that acme/old redirects to
+    bool strips_error_codes = false;
     // The next requests that contain `stumbles_on` get this status and these headers.
     std::string stumbles_on;
     int stumbles = 0;
@@ -91,6 +92,7 @@ class MockHub {
       return reply(307, fmt::format("Location: {}/acme/tiny/{}\r\n", behaviour_.renamed_to, path.substr(10)), 0);
     if (!path.starts_with("/acme/tiny/resolve/")) return reply(401, "", 0);
     const auto file = behaviour_.files.find(path.substr(path.rfind('/') + 1));
+    if (file == behaviour_.files.end() && behaviour_.strips_error_codes) return reply(404, "", 0);
     if (file == behaviour_.files.end())
       return reply(404, fmt::format("X-Error-Code: EntryNotFound\r\nX-Repo-Commit: {}\r\n", kCommit), 0);
 

@@ -16,12 +16,13 @@ constexpr std::array kTypeNames{"fp32", "bf16", "fp16"};  // in the order of DTy
 int export_command(Flags& flags) {
   std::string spec, format, out, tokenizer;
   std::string dtype = "fp32";
-  bool json = false;
+  bool json = false, force = false;
   add_model_argument(flags, spec);
   flags.add("--format NAME", format, fmt::format("one of {}", fmt::join(export_format_names(), ", "))).required();
   flags.add("--out PATH", out, "a folder for hf, else a file").required();
   flags.add("--dtype NAME", dtype, "fp32, bf16 or fp16 (default: fp32)");
   flags.add("--tokenizer TOKENIZER", tokenizer, "for a model that comes without its own");
+  add_force_flag(flags, force);
   add_json_flag(flags, json);
   flags.parse();
 
@@ -35,7 +36,7 @@ int export_command(Flags& flags) {
              model.tokenizer.size(), model.config.vocab);
     }
   }
-  export_model(model, format, out, type);
+  export_model(model, format, {.path = out, .force = force, .inputs = {spec, tokenizer}}, type);
   if (json) {
     print_json({{"out", out}, {"format", format}, {"dtype", dtype}});
   } else {

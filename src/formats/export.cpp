@@ -9,7 +9,6 @@
 #include "formats/floats.h"
 #include "formats/gguf.h"
 #include "formats/hf.h"
-#include "formats/identify.h"
 #include "formats/llmc_model.h"
 #include "formats/rwkv_file.h"
 #include "hub/settings.h"
@@ -19,22 +18,24 @@
 namespace lmsmith {
 namespace {
 
+Output gguf_output(const Destination& file) { return {"gguf", file}; }
+Output rwkv_output(const Destination& file) { return {"rwkv", file}; }
+
 struct Format {
   std::string_view name;
   bool (*expresses)(const ModelConfig&);
+  Output (*open)(const Destination&);
   void (*write)(const Model&, const fs::path&, DType);
-  std::optional<FileKind> file;  // of the one file that it writes; none for a folder
   std::string_view holds;
   bool has_tokenizer = true;
 };
 
 constexpr std::array kFormats{
-    Format{"hf", hf_expresses, export_hf, {}, "gpt2 and llama"},
-    Format{"gguf", gguf_expresses, export_gguf, FileKind::gguf,
+    Format{"hf", hf_expresses, hf_output, export_hf, "gpt2 and llama"},
+    Format{"gguf", gguf_expresses, gguf_output, export_gguf,
            "gpt2, rwkv7, and llama with QK-norm or rotary scaling but not both"},
-    Format{"llmc", llmc_expresses, export_llmc, FileKind::llmc_model,
-           "gpt2, with the usual feed-forward width and epsilon"},
-    Format{"rwkv", rwkv_expresses, export_rwkv, FileKind::torch, "rwkv7 and rwkvx", false},
+    Format{"llmc", llmc_expresses, llmc_output, export_llmc, "gpt2, with the usual feed-forward width and epsilon"},
+    Format{"rwkv", rwkv_expresses, rwkv_output, export_rwkv, "rwkv7 and rwkvx", false},
 };
 
 const Format& format_for(const ModelConfig& config, std::string_view name) {
@@ -46,40 +47,6 @@ const Format& format_for(const ModelConfig& config, std::string_view name) {
          others.empty() ? "run it with lmsmith, or train with --model llama to export"
                         : fmt::format("use --format {}", fmt::join(others, " or ")));
 }
-
-// An export may replace an earlier one, and nothing else.
-void check_destination(const Model& model, const Format& format, const fs::path& out) {
-  std::error_code absent;
-  if (out.empty()) refuse("--out is empty; give the path to write to");
-  if (fs::equivalent(model.origin, out, absent))
-    refuse("--out {} is the model itself; choose another path", out.string());
-  if (!format.file || !fs::exists(out, absent)) return;
-  if (fs::is_directory(out)) {
-    refuse("--out {} is a folder, and {} writes a file; give the file's own path", out.string(), format.name);
-  }
-  const Identity found = identify(out);
-  if (found.kind != *format.file && found.kind != FileKind::empty) {
-    refuse("--out {} is {}, not an earlier export; choose another path, or delete it", out.string(), found.description);
-  }
-}
-
-// Makes a folder and its parents, and in the end removes those that it made and that are still empty.
-class NewFolders {
- public:
-  explicit NewFolders(const fs::path& folder) {
-    for (fs::path missing = folder; !fs::exists(missing); missing = missing.parent_path()) made_.push_back(missing);
-    if (!made_.empty()) make_folder(folder);
-  }
-  NewFolders(const NewFolders&) = delete;
-  NewFolders& operator=(const NewFolders&) = delete;
-  ~NewFolders() {
-    std::error_code not_empty;
-    for (const fs::path& folder : made_) fs::remove(folder, not_empty);
-  }
-
- private:
-  std::vector<fs::path> made_;
-};
 
 }  // namespace
 
@@ -103,9 +70,10 @@ std::vector<std::string> export_formats_of(const ModelConfig& config) {
   return names;
 }
 
-void export_model(const Model& model, std::string_view format_name, const fs::path& out, DType dtype) {
+void export_model(const Model& model, std::string_view format_name, Destination to, DType dtype) {
   const Format& format = format_for(model.config, format_name);
-  check_destination(model, format, out);
+  to.inputs.push_back(model.origin);
+  Output output = format.open(to);
 
   // A model that was trained on GPT-2's shards has only ids. Offline, the user has asked for what the cache holds.
   const bool fetches = format.has_tokenizer && !hub::offline();
@@ -119,9 +87,8 @@ void export_model(const Model& model, std::string_view format_name, const fs::pa
     weights(parameter, values);
     progress.update(static_cast<double>(done += parameter.size()));
   };
-  const fs::path whole = fs::absolute(out);
-  const NewFolders folders(format.file ? whole.parent_path() : whole);
-  format.write(checked, out, dtype);
+  format.write(checked, output.staged(), dtype);
+  output.commit();
 }
 
 }  // namespace lmsmith

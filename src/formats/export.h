@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "formats/model_file.h"
+#include "io/output.h"
 
 namespace lmsmith {
 
@@ -17,6 +18,7 @@ void check_export_format(std::string_view name);
 std::vector<std::string> export_formats_of(const ModelConfig& config);
 
 // `dtype` is f32, bf16 or f16. A model or type that the format cannot express is an InputError, and nothing is written.
-void export_model(const Model& model, std::string_view format, const fs::path& out, DType dtype);
+// The model's own files count among the inputs of `to`.
+void export_model(const Model& model, std::string_view format, Destination to, DType dtype);
 
 }  // namespace lmsmith

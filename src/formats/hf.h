@@ -3,10 +3,12 @@
 
 #include "formats/model_file.h"
 #include "io/fields.h"
+#include "io/output.h"
 
 namespace lmsmith {
 
 constexpr std::string_view kHfHead = "lm_head.weight";
+constexpr const char* kHfAdapter = "adapter_config.json";
 
 // Fetches what `load_hf` reads, the weights only once the config is known to be usable, and returns the folder.
 fs::path fetch_hf(std::string_view hub_name);
@@ -15,7 +17,7 @@ fs::path fetch_hf(std::string_view hub_name);
 Model load_hf(const fs::path& folder, const Fields& config);
 
 bool hf_expresses(const ModelConfig& config);
-// `folder` exists. It replaces an earlier export there, and refuses to touch any other model's files.
+Output hf_output(const Destination& folder);
 void export_hf(const Model& model, const fs::path& folder, DType dtype);
 
 }  // namespace lmsmith

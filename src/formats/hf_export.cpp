@@ -1,4 +1,5 @@
 // Writing a Hugging Face folder.
+#include <algorithm>
 #include <array>
 #include <nlohmann/json.hpp>
 
@@ -11,22 +12,23 @@
 namespace lmsmith {
 namespace {
 
-constexpr std::string_view kSignature = R"("exported_by": "lmsmith")";
-// config.json is last, so that a folder that has it has the rest.
-constexpr std::array kFiles{"model.safetensors",   "tokenizer.json",         "tokenizer_config.json",
-                            "chat_template.jinja", "generation_config.json", "config.json"};
-
-void refuse_others_files(const fs::path& folder) {
-  if (!fs::is_directory(folder)) refuse("--out {} is a file, and hf writes a folder; choose another", folder.string());
-  const fs::path config = folder / "config.json";
-  if (fs::exists(config) && read_file(config).find(kSignature) != std::string::npos) return;
-  for (const char* name : kFiles) {
-    if (!fs::exists(folder / name)) continue;
-    refuse("--out {} holds a {} that is not from an earlier export; choose another folder", folder.string(), name);
-  }
-  if (fs::exists(folder / "config.toml") && fs::exists(folder / "checkpoints")) {
-    refuse("--out {} is a run folder; choose another, such as {}", folder.string(), (folder / "hf").string());
-  }
+// Any file that Transformers or vLLM would read as part of the model, so that none is left from another.
+bool is_model_file(const std::string& name) {
+  constexpr std::array kNames{"config.json",
+                              "generation_config.json",
+                              "model.safetensors.index.json",
+                              "tokenizer.json",
+                              "tokenizer_config.json",
+                              "tokenizer.model",
+                              "chat_template.jinja",
+                              "chat_template.json",
+                              "special_tokens_map.json",
+                              "added_tokens.json",
+                              "vocab.json",
+                              "merges.txt",
+                              kHfAdapter};
+  return std::ranges::count(kNames, name) > 0 || name == "model.safetensors" ||
+         (name.starts_with("model-0") && name.ends_with(".safetensors"));
 }
 
 // Absent ids are written as null, since Transformers would fall back on those of the family's first model.
@@ -69,7 +71,19 @@ void write_weights(const Model& model, const HfArchitecture& architecture, const
   file.commit();
 }
 
-void write_files(const Model& model, const fs::path& folder, DType dtype) {
+}  // namespace
+
+bool hf_expresses(const ModelConfig& config) { return architecture_of(config, &Family::hf) != nullptr; }
+
+Output hf_output(const Destination& folder) {
+  // lmsmith would open the run's checkpoints, and not the export.
+  if (fs::exists(folder.path / "config.toml") && fs::exists(folder.path / "checkpoints")) {
+    refuse("--out {} is a run folder; choose another, such as {}", folder.path.string(), (folder.path / "hf").string());
+  }
+  return {"hf", folder, is_model_file};
+}
+
+void export_hf(const Model& model, const fs::path& folder, DType dtype) {
   const HfArchitecture& architecture = *architecture_of(model.config, &Family::hf);
   if (model.tokenizer.can_encode()) {
     model.tokenizer.save(folder);
@@ -79,32 +93,6 @@ void write_files(const Model& model, const fs::path& folder, DType dtype) {
   write_weights(model, architecture, folder / "model.safetensors", dtype);
   write_file(folder / "generation_config.json", dump_json(special_ids(model.tokenizer), 2));
   write_file(folder / "config.json", dump_json(config_json(model, architecture, dtype), 2));
-}
-
-}  // namespace
-
-bool hf_expresses(const ModelConfig& config) { return architecture_of(config, &Family::hf) != nullptr; }
-
-void export_hf(const Model& model, const fs::path& folder, DType dtype) {
-  refuse_others_files(folder);
-  const fs::path staged = folder / ".export.partial";
-  std::error_code ignored;
-  try {
-    fs::remove_all(staged, ignored);  // what a killed export left
-    make_folder(staged);
-    write_files(model, staged, dtype);
-  } catch (...) {
-    fs::remove_all(staged, ignored);
-    throw;
-  }
-  for (const char* name : kFiles) {
-    if (fs::exists(staged / name)) {
-      rename_durably(staged / name, folder / name);
-    } else {
-      fs::remove(folder / name, ignored);
-    }
-  }
-  fs::remove_all(staged, ignored);
 }
 
 }  // namespace lmsmith

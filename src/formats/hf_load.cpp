@@ -31,10 +31,31 @@ const HfArchitecture& architecture_in(const Fields& config) {
          config.source(), type, fmt::join(known, ", "));
 }
 
+// What Transformers heeds in the config of any architecture.
+void check_common_keys(const Fields& json, const HfArchitecture& architecture, const ModelConfig& config) {
+  for (const char* key : {"quantization_config", "attention_chunk_size", "kv_sharing_modes"})
+    json.allow_only(key, {"null"});
+  for (const char* key : {"per_layer_config", "pruned_heads"}) json.allow_only(key, {"{}"});
+  json.allow_only("is_causal", {"true"});
+  json.allow_only("is_encoder_decoder", {"false"});
+  json.allow_only("transformers_weights", {R"("model.safetensors")", R"("model.safetensors.index.json")"});
+  json.allow_only("layer_types", {dump_json(std::vector<std::string>(config.layers, "full_attention"))});
+  if (!architecture.reads_window && json.integer("sliding_window", config.context) < config.context) {
+    refuse("{} has a \"sliding_window\", which a {} model does not have; delete the key if attention is to be full",
+           json.source(), architecture.model_type);
+  }
+  const std::string code = json.has("auto_map") ? json.object("auto_map").text("AutoModelForCausalLM", "") : "";
+  if (!code.empty() && !code.ends_with(fmt::format(".{}", architecture.class_name))) {
+    refuse("{}: \"auto_map\" names the model's own code, {}, which lmsmith cannot run; use a plain {}", json.source(),
+           code, architecture.class_name);
+  }
+}
+
 ModelConfig config_of(const Fields& json) {
   const HfArchitecture& architecture = architecture_in(json);
-  json.allow_only("quantization_config", {"null"});
-  return completed_from(architecture.read_config(json), json.source());
+  ModelConfig config = completed_from(architecture.read_config(json), json.source());
+  check_common_keys(json, architecture, config);
+  return config;
 }
 
 std::vector<std::string> weight_files_in(const fs::path& folder, std::string_view name) {
@@ -142,7 +163,7 @@ fs::path fetch_hf(std::string_view hub_name) {
   fs::path folder = hub::fetch(hub_name, {"config.json"});
   config_of(Fields(read_json(folder / "config.json"), fmt::format("{}'s config.json", hub_name)));
   hub::fetch(hub_name, {},
-             {"tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"});
+             {"tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja", kHfAdapter});
   if (!fs::exists(folder / "tokenizer.json"))
     hub::fetch(hub_name, {}, {"vocab.json", "merges.txt", "added_tokens.json"});
   if (!fs::exists(folder / kIndexFile)) hub::fetch(hub_name, {}, {kSingleFile});
@@ -152,6 +173,10 @@ fs::path fetch_hf(std::string_view hub_name) {
 
 Model load_hf(const fs::path& folder, const Fields& config) {
   Model model{.config = config_of(config), .origin = folder};
+  if (fs::exists(folder / kHfAdapter)) {
+    refuse("{} has an {}, and lmsmith does not apply adapters; merge it into the weights with PEFT, or move it away",
+           folder.string(), kHfAdapter);
+  }
   const HfArchitecture& architecture = architecture_in(config);
   const Parameters parameters = parameters_of(model.config);
   std::vector<Piece> pieces;

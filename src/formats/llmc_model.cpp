@@ -121,6 +121,12 @@ void save_llmc(const Model& model, const fs::path& file, DType dtype) {
   out.commit();
 }
 
+Output llmc_output(const Destination& file) {
+  const fs::path name = file.path.filename();
+  return {"llmc-export", file,
+          std::vector<std::string>{beside(name, "_tokenizer.bin"), beside(name, "_tokenizer.json")}};
+}
+
 void export_llmc(const Model& model, const fs::path& file, DType dtype) {
   if (dtype == DType::f16) refuse("llm.c has no fp16 files; use --dtype fp32 or bf16");
   save_llmc(model, file, dtype);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "formats/model_file.h"
+#include "io/output.h"
 #include "tokenizer/llmc_bin.h"
 
 namespace lmsmith {
@@ -50,6 +51,7 @@ Model load_llmc(const fs::path& file);
 bool llmc_expresses(const ModelConfig& config);
 // `dtype` is f32 or bf16.
 void save_llmc(const Model& model, const fs::path& file, DType dtype);
+Output llmc_output(const Destination& file);
 // Also writes NAME_tokenizer.bin for llm.c, which has no merges, and NAME_tokenizer.json for `load_llmc`.
 void export_llmc(const Model& model, const fs::path& file, DType dtype);
 

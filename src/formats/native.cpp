@@ -36,6 +36,14 @@ constexpr std::array<Setting<bool>, 3> kFlags{
 
 constexpr const char* kModelType = "lmsmith";
 
+bool is_setting(const std::string& key) {
+  const auto lists = [&](const auto& settings) {
+    return std::ranges::any_of(settings, [&](const auto& setting) { return key == setting.first; });
+  };
+  return key == "model_type" || key == "family" || key == "rope_scaling" || lists(kCounts) || lists(kNumbers) ||
+         lists(kFlags);
+}
+
 // A ternary layer whose latent weights all lie on SR4-W's grid is stored as their 4-bit levels.
 TensorInfo packed_info(const Parameter& p) { return {p.name, DType::u8, {sr4::code_bytes(p.size())}}; }
 
@@ -102,6 +110,11 @@ ModelConfig config_from_json(const Json& json, std::string_view source) {
   for (const auto& [key, member] : kNumbers) config.*member = fields.positive(key, 0);
   for (const auto& [key, member] : kFlags) config.*member = fields.flag(key, false);
   if (fields.has("rope_scaling")) config.rope_scaling = rope_scaling_from(fields.object("rope_scaling"));
+  for (const auto& item : json.items()) {
+    if (is_setting(item.key())) continue;
+    refuse("{} has the key \"{}\", which this lmsmith does not know; use a newer one, or mend the file", source,
+           item.key());
+  }
   return completed_from(config, source);
 }
 

@@ -31,6 +31,7 @@ struct HfArchitecture {
   Layout layout;
   std::vector<std::string_view> buffers;  // the ends of the names of stored tensors that are not weights
   bool (*expresses)(const ModelConfig&) = [](const ModelConfig&) { return true; };
+  bool reads_window = false;  // `read_config` honours "sliding_window"
 };
 
 // What a GGUF file holds for one architecture alone: keys, without its name before them, and fp32 tensors.

@@ -40,14 +40,14 @@ TEST(Export, ComesBackAndGoesOutAgainUnchanged) {
                {scaled, "hf", DType::f32},         {qwen3, "hf", DType::bf16}};
   for (const auto& c : cases) {
     const TempFolder folder;
-    export_model(model_of(c.config), c.format, folder / "first/model", c.dtype);
+    export_model(model_of(c.config), c.format, {folder / "first/model"}, c.dtype);
     const Model loaded = load_model((folder / "first/model").string());
     EXPECT_EQ(loaded.config, c.config);
     EXPECT_EQ(all_values(loaded), rounded(all_values(model_of(c.config)), c.dtype));
     EXPECT_TRUE(loaded.tokenizer.is_bytes());
     EXPECT_TRUE(Tokenizer::load(loaded.origin.string()).is_bytes());
 
-    export_model(loaded, c.format, folder / "second/model", c.dtype);
+    export_model(loaded, c.format, {folder / "second/model"}, c.dtype);
     for (const fs::directory_entry& file : fs::recursive_directory_iterator(folder / "first")) {
       if (file.is_directory()) continue;
       EXPECT_EQ(read_file(file), read_file(folder / "second" / fs::relative(file, folder / "first"))) << file;
@@ -84,27 +84,58 @@ TEST(Export, WritesNothingWhenItRefuses) {
                {mute, "gguf", "--tokenizer"}};
   const TempFolder folder;
   for (const auto& c : cases) {
-    EXPECT_THAT([&] { export_model(c.model, c.format, folder / "new/out", DType::f16); }, Refuses(c.says));
+    EXPECT_THAT([&] { export_model(c.model, c.format, {folder / "new/out"}, DType::f16); }, Refuses(c.says));
     EXPECT_TRUE(fs::is_empty(folder.path())) << c.says;
   }
 }
 
-TEST(Export, ReplacesOnlyAnEarlierExport) {
-  const TempFolder folder;
-  const Model model = model_of(tiny("gpt2"));
-  const fs::path notes = folder.write("notes.txt", "mine");
-  make_folder(folder / "native");
-  save_model(folder / "native", model);
-  for (const char* format : {"hf", "gguf", "llmc"}) {
-    export_model(model, format, folder / format, DType::f32);
-    export_model(model, format, folder / format, DType::bf16);
-    EXPECT_THAT([&] { export_model(model, format, notes, DType::f32); }, Refuses("--out"));
-    EXPECT_THAT([&] { export_model(model, format, folder / "native", DType::f32); }, Refuses("--out"));
+TEST(Export, ReplacesOnlyItsOwnUnchangedFiles) {
+  const Model gpt2 = model_of(tiny("gpt2"));
+  const Model rwkv = model_of(completed({.family = "rwkv7", .layers = 1, .width = 64, .vocab = 256, .context = 4}));
+  const struct {
+    const Model& model;
+    const char *format, *out, *file;
+  } cases[] = {{gpt2, "hf", "hf", "hf/config.json"},        {gpt2, "hf", "hf", "hf/tokenizer_config.json"},
+               {gpt2, "gguf", "m.gguf", "m.gguf"},          {gpt2, "llmc", "m.bin", "m.bin"},
+               {gpt2, "llmc", "m.bin", "m_tokenizer.json"}, {rwkv, "rwkv", "m.pth", "m.pth"}};
+  for (const auto& c : cases) {
+    const TempFolder folder;
+    const auto write = [&](bool force) { export_model(c.model, c.format, {folder / c.out, force}, DType::f32); };
+    export_model(c.model, c.format, {folder / c.out}, DType::bf16);
+    write(false);
+    const std::string ours = read_file(folder / c.file);
+    folder.write(c.file, ours + " ");  // of the same kind, as another program's would be
+    EXPECT_THAT([&] { write(false); }, Refuses("--out", "--force")) << c.file;
+    EXPECT_EQ(read_file(folder / c.file), ours + " ");
+    write(true);
+    EXPECT_EQ(read_file(folder / c.file), ours);
   }
-  const Model exported = load_model((folder / "hf").string());
-  EXPECT_EQ(all_values(exported), rounded(all_values(model), DType::bf16));
-  EXPECT_THAT([&] { export_model(exported, "hf", folder / "hf", DType::f16); }, Refuses("the model itself"));
-  EXPECT_EQ(read_file(notes), "mine");
+}
+
+TEST(Export, LeavesNothingOfAnotherModelAndAllElseOfTheUsers) {
+  const TempFolder folder;
+  const fs::path readme = folder.write("README.md", "mine");
+  const fs::path stale = folder.write("special_tokens_map.json", "{}");
+  const Model model = model_of(tiny("gpt2"));
+  EXPECT_THAT([&] { export_model(model, "hf", {folder.path()}, DType::f32); }, Refuses("special_tokens_map.json"));
+  export_model(model, "hf", {.path = folder.path(), .force = true}, DType::f32);
+  EXPECT_FALSE(fs::exists(stale));
+  EXPECT_EQ(read_file(readme), "mine");
+}
+
+TEST(Export, NeverReplacesTheModelThatItReads) {
+  const TempFolder folder;
+  export_model(model_of(tiny("gpt2")), "hf", {folder / "hf"}, DType::f32);
+  export_model(model_of(tiny("gpt2")), "llmc", {folder / "m.bin"}, DType::f32);
+  const std::array<const char*, 3> cases[] = {
+      {"hf", "hf", "hf"}, {"hf", "gguf", "hf/model.safetensors"}, {"m.bin", "llmc", "m.bin"}};
+  for (const auto& c : cases) {
+    const Model model = load_model((folder / c[0]).string());
+    const Destination to{.path = folder / c[2], .force = true};
+    EXPECT_THAT([&] { export_model(model, c[1], to, DType::bf16); }, Refuses("an input")) << c[2];
+  }
+  for (int time = 0; time < 2; ++time)
+    export_model(load_model((folder / "hf").string()), "gguf", {folder / "hf/m.gguf"}, DType::f32);
 }
 
 TEST(LlmcLayout, HasThePublishedSize) { EXPECT_EQ(LlmcLayout(completed(named_model("gpt2-124m"))).size, 124'475'904); }

@@ -149,7 +149,7 @@ TEST(LoadModel, SaysWhatItFoundInstead) {
       {"GGUF\3", "a GGUF file"},
       {"abcd", "magic number 1684234849 at offset 0"},
   };
-  export_model(model_of(tiny("gpt2")), "hf", folder / "hf", DType::f32);
+  export_model(model_of(tiny("gpt2")), "hf", {folder / "hf"}, DType::f32);
   for (const auto& [contents, found] : cases) {
     EXPECT_THAT(loading(folder.write("model.bin", contents)), Refuses("model.bin", found, "not a model"));
     folder.write("hf/model.safetensors", contents);
@@ -165,8 +165,8 @@ TEST(LoadModel, RefusesEveryTruncation) {
   const TempFolder folder;
   Model model = model_of(completed({.family = "gpt2", .layers = 1, .width = 1, .vocab = 3, .context = 1}));
   model.tokenizer = Tokenizer::ids_only(3);
-  export_model(model, "llmc", folder / "model.bin", DType::bf16);
-  export_model(model, "hf", folder / "hf", DType::f32);
+  export_model(model, "llmc", {folder / "model.bin"}, DType::bf16);
+  export_model(model, "hf", {folder / "hf"}, DType::f32);
   const fs::path checkpoint = save_checkpoint(folder.path(), 1, model);
 
   std::vector<std::pair<fs::path, fs::path>> cases{{folder / "model.bin", folder / "model.bin"},
@@ -183,7 +183,7 @@ TEST(LlmcModel, TrustsNoSlot) {
   const TempFolder folder;
   for (int64_t slot = 1; slot <= 7; ++slot) {
     for (const int32_t value : {-1, 0, 999, INT32_MAX}) {
-      export_model(model_of(tiny("gpt2")), "llmc", folder / "model.bin", DType::f32);
+      export_model(model_of(tiny("gpt2")), "llmc", {.path = folder / "model.bin", .force = true}, DType::f32);
       overwrite(folder / "model.bin", 4 * slot, value);
       EXPECT_THAT(loading(folder / "model.bin"), Refuses("model.bin")) << "slot " << slot << " = " << value;
     }
@@ -199,6 +199,15 @@ TEST(HuggingFace, RefusesAnotherModelByName) {
       {"llama", R"("rope_scaling": null)", R"("rope_parameters": {"rope_type": "dynamic"})", "dynamic"},
       {"llama", R"("rope_scaling": null)", R"("attention_bias": true)", "attention_bias"},
       {"llama", R"("rope_scaling": null)", R"("quantization_config": {"bits": 4})", "quantization_config"},
+      {"llama", R"("rope_scaling": null)", R"("sliding_window": 5)", "sliding_window"},
+      {"llama", R"("rope_scaling": null)", R"("layer_types": ["full_attention", "sliding_attention"])", "layer_types"},
+      {"llama", R"("rope_scaling": null)", R"("attention_chunk_size": 2)", "attention_chunk_size"},
+      {"llama", R"("rope_scaling": null)", R"("is_causal": false)", "is_causal"},
+      {"llama", R"("rope_scaling": null)", R"("per_layer_config": {"1": {"rms_norm_eps": 1}})", "per_layer_config"},
+      {"llama", R"("rope_scaling": null)", R"("transformers_weights": "other.safetensors")", "transformers_weights"},
+      {"llama", R"("rope_scaling": null)", R"("auto_map": {"AutoModelForCausalLM": "own.Model"})", "own.Model"},
+      {"gpt2", R"("attn_pdrop": 0.0)", R"("is_causal": false)", "is_causal"},
+      {"gpt2", R"("attn_pdrop": 0.0)", R"("sliding_window": 2)", "sliding_window"},
       {"llama", R"("llama")", R"("mamba")", "mamba"},
       {"llama", R"("silu")", R"("gelu")", "hidden_act"},
       {"llama", R"("hidden_size": 8)", R"("hidden_size": "8")", "hidden_size"},
@@ -213,16 +222,40 @@ TEST(HuggingFace, RefusesAnotherModelByName) {
   };
   for (const auto& c : cases) {
     const TempFolder folder;
-    export_model(model_of(tiny(c.family)), "hf", folder.path(), DType::f32);
+    export_model(model_of(tiny(c.family)), "hf", {folder.path()}, DType::f32);
     replace_in(folder / "config.json", c.from, c.to);
     EXPECT_THAT(loading(folder.path()), Refuses(folder.path().string(), c.says)) << c.to;
   }
 }
 
+TEST(HuggingFace, HonoursTheKeysThatOverrideOthers) {
+  const auto with_keys = [](const ModelConfig& config, const std::string& keys) {
+    const TempFolder folder;
+    export_model(model_of(config), "hf", {folder.path()}, DType::f32);
+    replace_in(folder / "config.json", "{", "{" + keys + ",");
+    return load_model(folder.path().string()).config;
+  };
+  EXPECT_EQ(with_keys(tiny("gpt2"), R"("num_attention_heads": 4)").heads, 4);
+  EXPECT_EQ(with_keys(tiny("llama"), R"("sliding_window": 6, "is_causal": true)"), tiny("llama"));
+  ModelConfig scaled = tiny("llama");
+  scaled.rope_scaling = RopeScaling{32, 1, 4, 4};
+  EXPECT_EQ(with_keys(scaled, R"("original_max_position_embeddings": 3)").rope_scaling, (RopeScaling{32, 1, 4, 3}));
+}
+
+TEST(LoadModel, SkipsNeitherAnAdapterNorAnUnknownSetting) {
+  const TempFolder folder;
+  export_model(model_of(tiny("gpt2")), "hf", {folder / "hf"}, DType::f32);
+  folder.write("hf/adapter_config.json", "{}");
+  EXPECT_THAT(loading(folder / "hf"), Refuses("adapter_config.json"));
+  save_model(folder.path(), model_of(tiny("gpt2")));
+  replace_in(folder / "config.json", "{", R"({"experts": 8,)");
+  EXPECT_THAT(loading(folder.path()), Refuses("experts", "newer"));
+}
+
 TEST(HuggingFace, ReadsShardsWithOrWithoutThePrefix) {
   const TempFolder folder;
   const Model model = model_of(tiny("gpt2"));
-  export_model(model, "hf", folder.path(), DType::f32);
+  export_model(model, "hf", {folder.path()}, DType::f32);
   const SafetensorsReader whole(folder / "model.safetensors");
   fs::remove(whole.path());
   EXPECT_THAT(loading(folder.path()), Refuses("neither model.safetensors nor"));

@@ -29,7 +29,7 @@ TEST(RwkvFile, KeepsTheShapeAndEveryValue) {
   ModelConfig narrow = rwkv("rwkv7", 2).config;
   narrow.hidden = narrow.decay_rank = narrow.value_rank = 1;
   for (const Model& model : {rwkv("rwkv7", 1), rwkv("rwkv7", 2), rwkv("rwkvx", 7), model_of(narrow)}) {
-    export_model(model, "rwkv", folder / "model.pth", DType::f32);
+    export_model(model, "rwkv", {folder / "model.pth"}, DType::f32);
     const Model loaded = load_model((folder / "model.pth").string());
     EXPECT_TRUE(loaded.config == model.config);
     EXPECT_TRUE(all_values(loaded) == all_values(model));
@@ -38,7 +38,7 @@ TEST(RwkvFile, KeepsTheShapeAndEveryValue) {
 
 TEST(RwkvFile, AnExportHoldsTernaryValuesOnly) {
   const TempFolder folder;
-  export_model(rwkv("rwkv7", 1, true), "rwkv", folder / "model.pth", DType::f32);
+  export_model(rwkv("rwkv7", 1, true), "rwkv", {folder / "model.pth"}, DType::f32);
   std::vector<float> values(int64_t{96} * 64);
   TorchReader(folder / "model.pth").read_floats("blocks.0.ffn.key.weight", values.data());
   const std::set<float> distinct(values.begin(), values.end());

@@ -35,7 +35,7 @@ void dump(const std::string& spec, const fs::path& folder, const std::vector<Tok
   };
   const bool rwkv = model.config.recurrent();
   export_model({model.config, Tokenizer::bytes(), gradients}, rwkv ? "rwkv" : "hf",
-               rwkv ? folder / "gradients.pth" : folder, DType::f32);
+               {rwkv ? folder / "gradients.pth" : folder}, DType::f32);
 
   SafetensorsWriter outputs(folder / "outputs.safetensors",
                             {{"loss", DType::f32, {}}, {"logits", DType::f32, {length, model.config.vocab}}});

@@ -58,6 +58,6 @@ def test_the_referees_agree(name, tmp_path):
         assert server.greedy("First Citizen:", 30).items() <= continuation.items()
 
     again = export(folder, "hf", tmp_path / "again")
-    names = sorted(file.name for file in folder.iterdir())
+    names = sorted(file.name for file in folder.iterdir() if file.is_file())
     assert filecmp.cmpfiles(folder, again, names, shallow=False)[0] == names
     assert filecmp.cmp(export(folder, "gguf", tmp_path / "again.gguf"), gguf, shallow=False)

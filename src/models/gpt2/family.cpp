@@ -14,6 +14,7 @@ void complete_gpt2(ModelConfig& c) {
   c.tied = true;
 }
 
+// Transformers takes the names that other architectures use too, and lets them win.
 ModelConfig read_gpt2(const Fields& json) {
   json.allow_only("activation_function", {R"("gelu_new")", R"("gelu_pytorch_tanh")", R"("gelu_fast")"});
   json.allow_only("scale_attn_weights", {"true"});
@@ -21,11 +22,11 @@ ModelConfig read_gpt2(const Fields& json) {
   json.allow_only("add_cross_attention", {"false"});
   json.allow_only("tie_word_embeddings", {"true"});
   return {.family = "gpt2",
-          .layers = json.count("n_layer", 12),
-          .width = json.count("n_embd", 768),
+          .layers = json.count("num_hidden_layers", json.count("n_layer", 12)),
+          .width = json.count("hidden_size", json.count("n_embd", 768)),
           .vocab = json.count("vocab_size", 50257),
-          .context = json.count("n_positions", json.count("n_ctx", 1024)),
-          .heads = json.count("n_head", 12),
+          .context = json.count("max_position_embeddings", json.count("n_positions", json.count("n_ctx", 1024))),
+          .heads = json.count("num_attention_heads", json.count("n_head", 12)),
           .hidden = json.count("n_inner", 0),
           .norm_epsilon = json.positive("layer_norm_epsilon", 1e-5)};
 }

@@ -25,7 +25,9 @@ void read_rope(const Fields& json, ModelConfig& c) {
   rope.allow_only(type, {R"("default")", R"("llama3")"});
   rope.allow_only("partial_rotary_factor", {"1"});
   c.rope_base = rope.positive("rope_theta", c.rope_base);
-  if (rope.text(type, "default") == "llama3") c.rope_scaling = rope_scaling_from(rope);
+  if (rope.text(type, "default") != "llama3") return;
+  c.rope_scaling = rope_scaling_from(rope);
+  c.rope_scaling->original_context = json.count("original_max_position_embeddings", c.rope_scaling->original_context);
 }
 
 ModelConfig read_llama(const Fields& json) {
@@ -106,6 +108,7 @@ GgufExtras llama_gguf(const ModelConfig& c) {
 Family llama_family() {
   const Layout split{"blk.", {{"attn_qkv", {"attn_q", "attn_k", "attn_v"}}, {"ffn_gate_up", {"ffn_gate", "ffn_up"}}}};
   const auto plain = [](const ModelConfig& c) { return !c.qk_norm; };
+  const auto normed = [](const ModelConfig& c) { return c.qk_norm; };
   const auto unscaled = [](const ModelConfig& c) { return !c.rope_scaling; };
   return {.name = "llama",
           .forward = llama,
@@ -114,7 +117,7 @@ Family llama_family() {
           .takes_qk_norm = true,
           .takes_tied = true,
           .hf = {{"llama", "LlamaForCausalLM", read_llama, write_llama, "model.", llama_layout(), {".inv_freq"}, plain},
-                 {"qwen3", "Qwen3ForCausalLM", read_qwen3, write_llama, "model.", llama_layout()}},
+                 {"qwen3", "Qwen3ForCausalLM", read_qwen3, write_llama, "model.", llama_layout(), {}, normed, true}},
           .gguf = {{"llama", llama_gguf, split, true, plain}, {"qwen3", llama_gguf, split, false, unscaled}}};
 }
 

@@ -60,6 +60,8 @@ struct TrainOptions {
   Count ranks;  // what the run last had; the launcher decides it
   Text rendezvous;
   Number timeout;
+
+  Switch force;
 };
 
 }  // namespace lmsmith

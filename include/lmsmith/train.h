@@ -19,6 +19,7 @@ struct StepMetrics {
   double tok_per_s = 0;
   bool skipped = false;
   std::optional<double> val_loss, val_bpb;
+  std::optional<double> initial_val_loss;  // on step 1 of a run with `init`: the validation loss before it
 };
 
 struct TrainHooks {

@@ -99,7 +99,9 @@ int eval_command(Flags& flags) {
     refuse("--seq {} is longer than the model's context; use at most --seq {}", seq, longest_text(model.config));
   }
 
-  const Tokenizer tokenizer = request.tokenizer ? Tokenizer::load(*request.tokenizer) : model.tokenizer;
+  const Tokenizer tokenizer = request.tokenizer
+                                  ? tokenizer_for(model, Tokenizer::load(*request.tokenizer), *request.tokenizer)
+                                  : model.tokenizer;
   std::optional<Dataset> data;
   std::vector<ChoiceItem> items;
   if (!request.data.data.empty()) {

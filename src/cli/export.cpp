@@ -30,7 +30,7 @@ int export_command(Flags& flags) {
   check_export_format(format);
   Model model = load_model(spec);
   if (!tokenizer.empty()) {
-    model.tokenizer = Tokenizer::load(tokenizer);
+    model.tokenizer = tokenizer_for(model, Tokenizer::load(tokenizer), tokenizer);
     if (model.tokenizer.size() > model.config.vocab) {
       refuse("--tokenizer {} has {} ids, and the model only {}; give the one that it was trained with", tokenizer,
              model.tokenizer.size(), model.config.vocab);

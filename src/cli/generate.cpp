@@ -11,6 +11,7 @@
 #include "infer/generator.h"
 #include "infer/inference.h"
 #include "io/log.h"
+#include "io/terminal.h"
 #include "platform/os.h"
 #include "tokenizer/utf8.h"
 
@@ -52,8 +53,10 @@ GenerateRequest parse_generate(Flags& flags) {
   return r;
 }
 
-Tokenizer tokenizer_for(const GenerateRequest& request, const Model& model) {
-  Tokenizer tokenizer = request.tokenizer ? Tokenizer::load(*request.tokenizer) : model.tokenizer.with_files();
+Tokenizer tokenizer_to_use(const GenerateRequest& request, const Model& model) {
+  Tokenizer tokenizer = request.tokenizer
+                            ? tokenizer_for(model, Tokenizer::load(*request.tokenizer), *request.tokenizer)
+                            : model.tokenizer.with_files();
   if (!tokenizer.can_decode()) {
     refuse("{} has no tokenizer, so its ids have no text; give the one that made its data with --tokenizer",
            request.model);
@@ -77,14 +80,14 @@ std::vector<Token> prompt_for(const GenerateRequest& request, const Tokenizer& t
 // On a terminal the prompt comes before the continuation; a pipe gets the continuation alone.
 void echo_prompt(const GenerateRequest& request) {
   if (!request.json && !request.chat && os::terminal_columns() > 0)
-    std::fwrite(request.prompt.data(), 1, request.prompt.size(), stderr);
+    std::fputs(printable(request.prompt).c_str(), stderr);
 }
 
 int generate_command(Flags& flags) {
   const GenerateRequest request = parse_generate(flags);
   const Device device = open_device(request.device);
   const Model model = load_model(request.model);
-  const Tokenizer tokenizer = tokenizer_for(request, model);
+  const Tokenizer tokenizer = tokenizer_to_use(request, model);
   const std::vector<Token> prompt = prompt_for(request, tokenizer);
   const int64_t context = std::min(longest_text(model.config), request.cache.value_or(INT64_MAX));
   const int64_t capacity =

@@ -77,6 +77,7 @@ std::string help_text(const std::vector<Flag>& flags) {
     text += fmt::format("  {:<24} {}{}\n", fmt::format("{} VALUE", flag.name), flag.help,
                         shown.empty() ? "" : fmt::format(" (default: {})", shown));
   }
+  text += fmt::format("  {:<24} replace files in -o that no trainer wrote; never an input\n", "--force");
   return text + fmt::format("\nExample:\n  {}\n", kExample);
 }
 
@@ -108,6 +109,10 @@ int llmc_command(Flags& command_line) {
   }
   for (size_t i = 0; i < words.size(); ++i) {
     const std::string& word = words[i];
+    if (word == "--force") {
+      options.force = true;
+      continue;
+    }
     const size_t equals = word.starts_with("--") ? word.find('=') : std::string::npos;
     const auto flag = std::ranges::find(flags, std::string_view(word).substr(0, equals), &Flag::name);
     if (!word.starts_with('-')) refuse("unexpected argument '{}'; put quotes around the patterns of -i and -j", word);

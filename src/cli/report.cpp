@@ -3,7 +3,7 @@
 
 #include "cli/command.h"
 #include "cli/shared_flags.h"
-#include "core/fail.h"
+#include "io/output.h"
 #include "report/page.h"
 
 namespace lmsmith {
@@ -12,20 +12,28 @@ namespace {
 int report_command(Flags& flags) {
   std::vector<std::string> folders;
   fs::path out = "report.html";
+  bool force = false;
   bool json = false;
   flags.add("DIR", folders, "run folders, finished or still training").required();
   flags.add("--out FILE", out, "the page to write (default: report.html)");
+  add_force_flag(flags, force);
   add_json_flag(flags, json);
   flags.parse();
-  if (!out.has_filename() || fs::is_directory(out)) {
-    refuse("--out '{}' does not name a file; try {}", out.string(), (out / "report.html").string());
-  }
 
   std::vector<RunLog> runs;
-  runs.reserve(folders.size());
-  for (const std::string& folder : folders) runs.push_back(read_run_log(folder));
-  if (out.has_parent_path()) make_folder(out.parent_path());
-  write_file(out, render_report(runs));
+  Destination destination{out, force};
+  fs::perms readers = fs::perms::all;  // the samples quote the data
+  for (const std::string& folder : folders) {
+    for (const fs::path& file : runs.emplace_back(read_run_log(folder)).files) {
+      destination.inputs.push_back(file);
+      readers &= fs::status(file).permissions() | fs::perms::owner_all;
+    }
+  }
+  Output output("report", destination);
+  AtomicFile page(output.staged(), readers);
+  page.write(render_report(runs));
+  page.commit();
+  output.commit();
   if (json) {
     print_json({{"out", out.string()}, {"runs", runs.size()}});
   } else {

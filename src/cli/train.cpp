@@ -6,7 +6,9 @@
 #include "cli/train_flags.h"
 #include "core/units.h"
 #include "io/log.h"
+#include "io/output.h"
 #include "lmsmith/train.h"
+#include "train/config/stored_config.h"
 #include "train/loop/launch.h"
 #include "train/loop/ranks.h"
 
@@ -70,7 +72,7 @@ void show_result(const TrainResult& result, const std::string& out, bool json) {
   std::string line = finished ? "finished " + counted(result.step, "step")
                               : fmt::format("stopped after step {} of {}", result.step, result.steps);
   if (result.skipped > 0) line += fmt::format(" ({} skipped)", result.skipped);
-  if (result.loss) line += fmt::format(", loss {:.4f}", *result.loss);
+  if (result.loss) line += fmt::format(", training loss {:.4f} on the last step", *result.loss);
   if (finished && result.val_loss) line += fmt::format(", validation loss {:.4f}", *result.val_loss);
   if (finished && result.val_bpb) line += fmt::format(" ({:.3f} bits per byte)", *result.val_bpb);
   print_result(fmt::format("{}; saved in {}\n", line, result.checkpoint.string()));
@@ -94,6 +96,11 @@ int train_command(Flags& flags) {
     if (dist::find_place().rank == 0) show_plan(prepare_dry_run(options), json);
     return 0;
   }
+  // The library never sees this input. A run's own settings are how it resumes.
+  const fs::path stored = fs::path(options.out.value_or("")) / kRunConfigName;
+  if (std::error_code absent;
+      options.out && fs::equivalent(train_flags.config(), stored, absent) && !is_stored_config(stored))
+    check_replaceable({.path = *options.out, .inputs = {stored}}, stored, false);
   if (const std::optional<int> status = options.out ? start_ranks(options) : std::nullopt) return *status;
   const TrainResult result = train(options, {.catch_signals = true});
   if (dist::find_place().rank == 0) show_result(result, options.out.value_or(""), json);

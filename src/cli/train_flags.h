@@ -17,6 +17,7 @@ class TrainFlags {
 
   // After parsing: the command line over --config.
   TrainOptions options() const;
+  std::filesystem::path config() const { return config_.value_or(""); }
 
  private:
   TrainOptions given_;

@@ -127,7 +127,10 @@ Tally encode_files(std::span<const DataFile> files, const DataOptions& options, 
 
 Tokenizer ready_to_encode(std::span<const DataFile> files, const Tokenizer& tokenizer) {
   const bool has_text = std::ranges::any_of(files, [](const DataFile& file) { return file.content != Content::shard; });
-  return has_text ? tokenizer.with_files() : tokenizer;
+  if (!has_text) return tokenizer;
+  Tokenizer whole = tokenizer.with_files();
+  (void)Encoder(whole, 0);  // refuses one that cannot encode, before any text is cut at its words
+  return whole;
 }
 
 void refuse_mixed_data(std::string_view where) {

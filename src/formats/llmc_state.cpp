@@ -156,6 +156,21 @@ uint32_t Twister::draw() {
   return y ^ y >> 18;
 }
 
+fs::path llmc_model_path(const fs::path& folder, int64_t step) { return folder / fmt::format("model_{:08}.bin", step); }
+fs::path llmc_done_path(const fs::path& folder, int64_t step) { return folder / fmt::format("DONE_{:08}", step); }
+
+std::vector<int64_t> llmc_checkpoint_steps(const fs::path& folder) {
+  std::vector<int64_t> steps;
+  std::error_code absent;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, absent)) {
+    const std::string name = entry.path().filename();
+    const int64_t step = std::strtoll(name.c_str() + name.find('_') + 1, nullptr, 10);
+    if (step >= 0 && llmc_done_path(folder, step).filename() == name) steps.push_back(step);
+  }
+  std::ranges::sort(steps);
+  return steps;
+}
+
 fs::path llmc_state_path(const fs::path& folder, int64_t step, int64_t rank) {
   return folder / fmt::format("state_{:08}_{:05}.bin", step, rank);
 }

@@ -43,6 +43,10 @@ struct LlmcState {
   std::vector<LlmcLoaderState> loaders;  // one a rank
 };
 
+// An output folder holds each checkpoint as a model, the states, and then an empty file that marks it as whole.
+fs::path llmc_model_path(const fs::path& folder, int64_t step);
+fs::path llmc_done_path(const fs::path& folder, int64_t step);
+std::vector<int64_t> llmc_checkpoint_steps(const fs::path& folder);  // of the marked ones, oldest first
 fs::path llmc_state_path(const fs::path& folder, int64_t step, int64_t rank);
 
 // Opens and checks the files of all ranks. The sources give whole tensors, whether or not ZeRO-1 cut them up.

@@ -58,6 +58,23 @@ std::optional<std::string> damage_in(const fs::path& folder) {
          folder.string(), version, kCheckpointVersion);
 }
 
+std::vector<std::string> foreign_entries(const fs::path& folder) {
+  Json files;
+  try {
+    files = Fields(read_json(folder / kManifestName), kManifestName).object("files").json();
+  } catch (const InputError&) {  // then it vouches for nothing, itself included
+    files = nullptr;
+  }
+  std::vector<std::string> names;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    const std::string name = entry.path().filename();
+    const bool listed = files.contains(name) && files[name].is_object() && fs::is_regular_file(entry.symlink_status());
+    if (listed ? files[name]["checksum"] != checksum_of(entry) : name != kManifestName || files.is_null())
+      names.push_back(name);
+  }
+  return names;
+}
+
 fs::path checkpoint_path(const fs::path& run, int64_t step) {
   return run / "checkpoints" / fmt::format("{}{:08}", kStepPrefix, step);
 }

@@ -21,6 +21,9 @@ void write_manifest(const fs::path& folder);
 // newer version is an InputError, since passing over it would lose its work.
 std::optional<std::string> damage_in(const fs::path& folder);
 
+// The names in the folder that its manifest does not vouch for: files that someone has added or changed.
+std::vector<std::string> foreign_entries(const fs::path& folder);
+
 struct CheckpointFolder {
   fs::path path;
   int64_t step = 0;

@@ -6,11 +6,12 @@
 #include "formats/floats.h"
 #include "formats/hf.h"
 #include "formats/identify.h"
-#include "formats/llmc_model.h"
+#include "formats/llmc_state.h"
 #include "formats/manifest.h"
 #include "formats/native.h"
 #include "formats/rwkv_file.h"
 #include "hub/hub.h"
+#include "io/log.h"
 
 namespace lmsmith {
 namespace {
@@ -48,7 +49,9 @@ Model load_folder(const fs::path& folder) {
     }
   }
   if (is_there(folder / "config.json")) return load_model_folder(folder);
-  if (is_there(folder / "config.toml")) {
+  if (const std::vector<int64_t> steps = llmc_checkpoint_steps(folder); !steps.empty())
+    return load_llmc(llmc_model_path(folder, steps.back()));
+  if (is_there(folder / "config.toml") || is_there(folder / "main.log")) {
     refuse("the run {} has no checkpoint yet; train it until it saves one", folder.string());
   }
   refuse("{} is a folder with neither config.json nor checkpoints/, not {}; check the path", folder.string(),
@@ -76,6 +79,19 @@ Model load_model(std::string_view spec) {
     refuse("{}: {}; use a model whose weights are finite", origin.string(), found);
   });
   return model;
+}
+
+Tokenizer tokenizer_for(const Model& model, const Tokenizer& named, std::string_view spec) {
+  const Tokenizer& own = model.tokenizer;
+  if (!own.can_decode()) return named;
+  const bool same_tokens = own.fingerprint() == named.fingerprint();
+  const bool other_template = !named.chat_template().empty() && named.chat_template() != own.chat_template();
+  if (!same_tokens || (other_template && !own.chat_template().empty())) {
+    refuse("--tokenizer {} has {} than the one that {} was trained with; leave it out", spec,
+           same_tokens ? "another chat template" : "other tokens", model.origin.string());
+  }
+  if (other_template) notice("{} has no chat template, and takes that of --tokenizer {}", model.origin.string(), spec);
+  return own.can_encode() && !other_template ? own : named;
 }
 
 }  // namespace lmsmith

@@ -23,6 +23,10 @@ struct Model {
 // .bin. Every tensor's name, shape and place is checked here, and a folder's manifest if it has one.
 Model load_model(std::string_view spec);
 
+// What --tokenizer `spec`, loaded as `named`, means for this model. It may supply what the model's files lack, but one
+// that contradicts them is an InputError.
+Tokenizer tokenizer_for(const Model& model, const Tokenizer& named, std::string_view spec);
+
 // Writes model.safetensors in fp32, config.json and the tokenizer into a folder that exists. A weight that is not
 // finite is an Error.
 void save_model(const fs::path& folder, const Model& model);

@@ -193,8 +193,8 @@ function summaryRow(run) {
   const cells = [
     html("label", {}, toggle, nameOf(run)),
     formatWhole(run.end.step) + (run.skipped > 0 ? ` (${formatWhole(run.skipped)} skipped)` : ""),
-    formatNumber(run.end.tokens),
-    formatTime(run.end.seconds),
+    formatNumber(run.end.tokens || undefined),
+    run.end.seconds > 0 ? formatTime(run.end.seconds) : "–",
     formatNumber(values("loss", "mean").at(-1)),
     formatNumber(quantile(values("val_loss", "lowest"), 0)),
     formatNumber(quantile(values("val_bpb", "lowest"), 0)),

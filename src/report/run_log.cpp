@@ -71,6 +71,7 @@ void add_step(const Numbers& numbers, RunLog& run) {
   constexpr std::array<std::string_view, 6> kPlotted = {"loss", "val_loss", "val_bpb", "lr", "grad_norm", "tok_per_s"};
   Bucket& now = run.end;
   for (const auto& [key, value] : numbers) {
+    if (key == "initial_val_loss") run.series["val_loss"].add({0, 0, 0, value, value, value, 1});
     if (key == "step") now.step = value;
     if (key == "tokens") now.tokens = value;
     if (key == "ms") now.seconds += value / 1000;
@@ -98,14 +99,54 @@ void read_metrics(const fs::path& file, RunLog& run) {
   });
 }
 
+// llm.c's main.log has lines such as "s:0 trl:10.9 lr:0.0006 norm:15.4" and "s:250 tel:6.1". It counts steps from 0,
+// and knows neither tokens nor time.
+void read_llmc_log(const fs::path& file, RunLog& run) {
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 5> kKeys{
+      {{"s:", "step"}, {" trl:", "loss"}, {" tel:", "val_loss"}, {" lr:", "lr"}, {" norm:", "grad_norm"}}};
+  for_each_line(file, [&](std::string_view line, int64_t number, bool ended) {
+    Numbers numbers;
+    for (const auto& [theirs, ours] : kKeys) {
+      double value = NAN;
+      if (const size_t at = line.find(theirs); at != line.npos)
+        std::from_chars(line.begin() + at + theirs.size(), line.end(), value);
+      if (std::isfinite(value)) numbers.emplace_back(ours, value + (ours == "step" && contains(line, " trl:") ? 1 : 0));
+    }
+    if (!ended) return;
+    if (!line.starts_with("s:"))
+      refuse("{} line {} does not start with a step; mend or remove the line", file.string(), number);
+    add_step(numbers, run);
+  });
+}
+
+std::string name_at_end(std::string_view path) {
+  path = path.substr(0, path.find_last_not_of('/') + 1);
+  return std::string(path.substr(path.rfind('/') + 1));
+}
+
+// A page is made to be passed on, so of each quoted absolute path it shows only the name.
+std::string without_paths(std::string_view value) {
+  std::string shown;
+  for (size_t open = 0; (open = value.find_first_of("\"'")) != value.npos;) {
+    size_t close = open + 1;
+    while (close < value.size() && value[close] != value[open])
+      close += value[close] == '\\' && value[open] == '"' ? 2 : 1;
+    const std::string_view quoted = value.substr(open + 1, close - open - 1);
+    shown.append(value.substr(0, open + 1)).append(quoted.starts_with('/') ? name_at_end(quoted) : quoted) +=
+        value[open];
+    value.remove_prefix(std::min(close + 1, value.size()));
+  }
+  return shown.append(value);
+}
+
 // Settings are only shown, so each value is kept as it is written.
 void read_settings(const fs::path& file, RunLog& run) {
   for_each_line(file, [&](std::string_view line, int64_t /*number*/, bool /*ended*/) {
     const size_t equals = line.find_first_of("=\"'#");
     if (equals != std::string_view::npos && line[equals] == '=') {
-      run.settings.emplace_back(trimmed(line.substr(0, equals)), trimmed(line.substr(equals + 1)));
+      run.settings.emplace_back(trimmed(line.substr(0, equals)), without_paths(trimmed(line.substr(equals + 1))));
     } else if (!run.settings.empty() && !line.starts_with('#')) {
-      run.settings.back().second.append(" ").append(line);  // a list goes on
+      run.settings.back().second.append(" ").append(without_paths(line));  // a list goes on
     }
   });
 }
@@ -114,7 +155,8 @@ void read_samples(const fs::path& file, RunLog& run) {
   std::vector<Sample> all;
   for_each_line(file, [&](std::string_view line, int64_t number, bool ended) {
     Json record = parse_record(file, line, number, ended).value_or(Json::object());
-    if (record["text"].is_string()) all.push_back({record["step"], record["text"]});
+    const std::string prompt = record["prompt"].is_string() ? record["prompt"] : "";
+    if (record["text"].is_string()) all.push_back({record["step"], prompt + record["text"].get<std::string>()});
   });
   const size_t kept = std::min(all.size(), RunLog::kMaxSamples);
   for (size_t i = 1; i <= kept; ++i) run.samples.push_back(std::move(all[i * all.size() / kept - 1]));
@@ -137,14 +179,22 @@ void Series::add(const Bucket& next) {
 
 RunLog read_run_log(const fs::path& folder) {
   std::error_code ignored;
-  if (!fs::exists(folder / "metrics.jsonl", ignored)) {
-    refuse("{} {}; give a folder that `lmsmith train --out` wrote", folder.string(),
-           fs::exists(folder, ignored) ? "holds no metrics.jsonl" : "does not exist");
+  if (!fs::exists(folder, ignored))
+    refuse("{} does not exist; give a folder that `lmsmith train --out` wrote", folder.string());
+  const bool bare = folder.is_absolute() || *folder.begin() == ".." || folder == ".";
+  RunLog run{.name = bare ? name_at_end(fs::canonical(folder).string()) : (folder / "").parent_path().string()};
+  const auto read = [&](const char* name, void (*reader)(const fs::path&, RunLog&)) {
+    if (!fs::exists(folder / name, ignored)) return false;
+    reader(run.files.emplace_back(folder / name), run);
+    return true;
+  };
+  if (!read("metrics.jsonl", read_metrics)) {
+    if (read("main.log", read_llmc_log)) return run;
+    refuse("{} holds no metrics.jsonl or main.log; give a folder that `lmsmith train --out` or `lmsmith llmc -o` wrote",
+           folder.string());
   }
-  RunLog run{.name = (folder / "").parent_path().string()};
-  read_metrics(folder / "metrics.jsonl", run);
-  if (fs::exists(folder / "config.toml", ignored)) read_settings(folder / "config.toml", run);
-  if (fs::exists(folder / "samples.jsonl", ignored)) read_samples(folder / "samples.jsonl", run);
+  read("config.toml", read_settings);
+  read("samples.jsonl", read_samples);
   return run;
 }
 

@@ -40,7 +40,8 @@ struct RunLog {
   static constexpr size_t kMaxSamples = 200;
 
   std::string name;
-  Bucket end;  // the last step
+  std::vector<fs::path> files;  // that were read
+  Bucket end;                   // the last step
   int64_t skipped_steps = 0;
   std::map<std::string, Series> series;                       // by their keys in metrics.jsonl
   std::vector<std::pair<std::string, std::string>> settings;  // as config.toml writes them

@@ -57,6 +57,7 @@ struct Options {
   DeviceOptions device;
   double timeout = dist::kUsualTimeout;
   std::string hellaswag_file = "dev/data/hellaswag/hellaswag_val.bin";
+  bool force = false;
 };
 
 }  // namespace lmsmith::llmc

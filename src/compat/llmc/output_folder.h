@@ -29,18 +29,22 @@ struct Checkpoint {
 // It warns of each damaged one that it passes over. If there are only damaged ones, that is an InputError.
 std::optional<Checkpoint> newest_checkpoint(const fs::path& folder);
 
+// Refuses a folder where the run would replace its -e file, or someone else's.
+void check_output_folder(const Options& options);
+
 class OutputFolder {
  public:
   // Keeps the log's lines from before `first_step`. Without -y, an earlier run's files move into a folder of their own.
   OutputFolder(const Options& options, int64_t first_step);
 
   void log(int64_t step, std::string_view line);
-  // The checkpoint is whole or absent after any crash. Then it deletes those that -nk and -nm no longer keep.
+  // The checkpoint is whole or absent after any crash. Then it deletes those of its own that -nk and -nm no longer
+  // keep.
   void save(const Checkpoint& checkpoint);
 
  private:
   int64_t take_over(int64_t first_step);  // returns the bytes of the log to keep
-  void set_earlier_run_aside();
+  fs::path set_aside(const std::vector<fs::path>& files) const;
   void prune(int64_t newest);
 
   const Options& options_;

@@ -36,7 +36,7 @@ Checkpoint new_run(const Options& options) {
 Checkpoint start_of(const Options& options) {
   if (options.resume == 1 && options.out.empty()) refuse("-y 1 resumes from the output folder; give it with -o");
   if (options.save_every > 0 && options.out.empty()) warn("-n {} saves nothing without -o", options.save_every);
-  if (fs::exists(options.out) && !fs::is_directory(options.out)) refuse("-o {} is a file; give a folder", options.out);
+  check_output_folder(options);
 
   std::optional<Checkpoint> saved = options.resume == 1 ? newest_checkpoint(options.out) : std::nullopt;
   Checkpoint start = saved ? std::move(*saved) : new_run(options);

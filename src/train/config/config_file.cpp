@@ -1,5 +1,6 @@
 // Settings as TOML.
 #include <fmt/format.h>
+#include <toml++/toml.h>
 
 #include <algorithm>
 #include <cmath>
@@ -8,15 +9,13 @@
 #include "core/portable.h"
 #include "io/log.h"
 #include "train/config/settings.h"
-#include "train/config/toml.h"
 
 namespace lmsmith {
 namespace {
 
 using O = TrainOptions;
 
-// toml++ recurses over the parts of a dotted key, and sets no limit on them.
-constexpr size_t kMostDots = 256;
+constexpr size_t kMostValues = 250'000;
 constexpr size_t kLargestFile = 16 * kMiB;
 
 // Each returns what it wanted, or null if the node will do.
@@ -66,17 +65,38 @@ std::string spelled(const std::optional<T>& value) {
   return fmt::format("{}", value.value_or(T{}));
 }
 
+// The length of the string or comment that `text` starts with, up to the end of its line at most.
+size_t opaque_length(std::string_view text) {
+  size_t end = 1;
+  while (end < text.size() && text[end] != '\n' && (text[0] == '#' || text[end] != text[0]))
+    end += text[0] == '"' && text[end] == '\\' && !text.substr(end).starts_with("\\\n") ? 2 : 1;
+  return end < text.size() && text[end] != '\n' ? end + 1 : std::min(end, text.size());
+}
+
+// Settings are flat: a key, and a value or a list. Nothing else reaches toml++, which recurses without limit over the
+// parts of a key, and whose behaviour is undefined on some malformed tables, dates and unquoted letters.
 void check_text(std::string_view text, const fs::path& path) {
   if (text.size() > kLargestFile) refuse("{} is far too large for a configuration file; check the path", path.string());
   if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
     refuse("{} is in UTF-16, and TOML must be UTF-8; save it again as UTF-8", path.string());
   }
   size_t line = 1;
-  size_t dots = 0;
-  for (const char c : text) {
+  size_t values = 0;
+  bool in_value = false;
+  bool in_list = false;
+  for (text.remove_prefix(text.starts_with("\xEF\xBB\xBF") ? 3 : 0); !text.empty();) {
+    const char c = text[0];
+    if (c == '{' || (c == '[' && (in_list || !in_value)) || (c == '.' && !in_value))
+      refuse("{} line {} is nested; write one flag a line, in no section", path.string(), line);
+    if (static_cast<unsigned char>(c) > 0x7F || c == ':' || c == '}' || text.starts_with("\"\"\"") ||
+        text.starts_with("\'\'\'"))
+      refuse("{} line {} is not TOML that sets a flag; put text in quotes, on one line", path.string(), line);
+    if ((c == ',' || c == '=') && ++values > kMostValues)
+      refuse("{} has over {} values; name folders or globs in place of many files", path.string(), kMostValues);
     line += c == '\n' ? 1 : 0;
-    dots = c == '\n' || c == ',' ? 0 : dots + (c == '.' ? 1 : 0);
-    if (dots > kMostDots) refuse("{} line {} is nested too deeply; write one flag a line", path.string(), line);
+    in_list = c == '[' || (in_list && c != ']');
+    in_value = c == '=' || (in_value && (in_list || c != '\n'));
+    text.remove_prefix(c == '"' || c == '\'' || c == '#' ? opaque_length(text) : 1);
   }
 }
 

@@ -97,10 +97,10 @@ void choose_length(TrainOptions& o, const ModelConfig& model, const Situation& s
   if (o.epochs) o.steps = steps_for(*o.epochs * epoch, batch);
   o.tokens.reset();
   o.epochs.reset();
-  double sequences = useful / seq;
-  if (o.init) sequences = std::min(sequences, epoch);
+  double sequences = std::min(useful, affordable_flops(situation) / (6 * parameters_in(size, model.vocab))) / seq;
+  // A fine-tune reads all of its data, however long that takes.
+  if (o.init) sequences = epoch;
   if (situation.examples > 0) sequences = 3 * epoch;
-  sequences = std::min(sequences, affordable_flops(situation) / (6 * parameters_in(size, model.vocab) * seq));
   fill(o.steps, std::max(steps_for(sequences, batch), o.init ? kFewestTuningSteps : kFewestSteps));
 }
 

@@ -41,12 +41,7 @@ std::optional<EarlierRun> EarlierRun::find(const TrainOptions& given) {
   EarlierRun run;
   run.folder_ = *given.out;
   const fs::path config = run.folder_ / kRunConfigName;
-  std::error_code unreadable;
-  const bool configured = fs::exists(config, unreadable);
-  if (configured && !holds_weights(run.folder_) && !is_stored_config(config)) {
-    refuse("--out {} has a {} that is not a run's, and would lose it; choose another folder, or rename that file",
-           run.folder_.string(), kRunConfigName);
-  }
+  const bool configured = is_stored_config(config);
   if (!holds_weights(run.folder_) && !(configured && given.data.empty())) return {};
   if (const std::optional<CheckpointFolder> newest = newest_whole_checkpoint(run.folder_))
     run.checkpoint_ = newest->path;

@@ -32,17 +32,23 @@ Tokenizer choose_tokenizer(TrainOptions& o, const std::optional<Model>& start, b
   const std::optional<Tokenizer> implied = o.data.empty() ? std::nullopt : implied_tokenizer(data_options_of(o));
   const bool text = !o.data.empty() && !implied;
   const auto usable = [&](const Tokenizer& t) { return text ? t.with_files() : t.with_cached_files(); };
-  if (start && (resuming || !o.tokenizer)) return usable(start->tokenizer);
+  if (start && (resuming || !o.tokenizer)) {
+    Tokenizer own = usable(start->tokenizer);
+    if (own.can_encode() || !text) return own;
+    refuse("{} has no tokenizer that can encode text; give the one that it was trained with as --tokenizer",
+           start->origin.string());
+  }
   if (!o.tokenizer && implied) return usable(*implied);
   const Preset* preset = preset_named(o.model.value_or(""));
   if (!o.tokenizer) o.tokenizer = preset != nullptr ? preset->tokenizer : "bytes";
   Tokenizer named = usable(o.tokenizer == "gpt2" ? Tokenizer::gpt2_ids() : Tokenizer::load(*o.tokenizer));
-  if (!start || !start->tokenizer.can_decode()) return named;
-  if (start->tokenizer.fingerprint() != named.fingerprint()) {
-    refuse("--tokenizer {} is not the one that {} was trained with ({}); leave it out", *o.tokenizer,
-           start->origin.string(), start->tokenizer.name());
-  }
-  return start->tokenizer.can_encode() ? start->tokenizer : named;
+  if (!start) return named;
+  // Training on other ids would undo the model, so even the tokenizer that its vocabulary only suggests is kept to.
+  if (const uint64_t gpt2 = Tokenizer::gpt2_ids().fingerprint();
+      start->tokenizer.fingerprint() == gpt2 && named.fingerprint() != gpt2)
+    refuse("--tokenizer {} has other tokens than GPT-2's, which {} has; leave it out", *o.tokenizer,
+           start->origin.string());
+  return tokenizer_for(*start, named, *o.tokenizer);
 }
 
 TrainOptions shape_of(const ModelConfig& model) {
@@ -117,6 +123,14 @@ TrainLoader loader_for(const Recipe& recipe, const LoaderOptions& options) {
   }
 }
 
+// A fine-tune replies to a few short prompts, held-out ones if there are any. Other runs start a document.
+std::vector<std::vector<Token>> prompts_for(const Recipe& recipe) {
+  std::vector<std::vector<Token>> prompts = (recipe.validation.empty() ? recipe.train : recipe.validation).prompts(16);
+  std::ranges::stable_sort(prompts, {}, &std::vector<Token>::size);
+  prompts.resize(std::clamp<size_t>(prompts.size(), 1, 3));
+  return prompts;
+}
+
 // A misspelt name should not have to wait for the data to be tokenised.
 void check_names(const TrainOptions& o) {
   if (o.model) named_model(*o.model);
@@ -168,6 +182,9 @@ Recipe make_recipe(TrainOptions options, std::optional<Model> resumed, bool gpu,
   recipe.schedule = {parse_schedule(o.schedule.value_or("cosine")), o.lr.value_or(0), o.final_lr_frac.value_or(0),
                      o.warmup.value_or(0), o.steps.value_or(1)};
   const bool samples = o.sample_every > 0 && tokenizer.can_decode();
+  recipe.prompts = prompts_for(recipe);
+  const int64_t prompt = std::ssize(recipe.prompts.back());
+  const int64_t positions = std::min(prompt > 0 ? model.context : seq, prompt + round_up(sample_tokens(tokenizer), 64));
   recipe.step = {.model = model,
                  .optimizer = optimizer_of(o, model),
                  .precision = precision,
@@ -175,7 +192,7 @@ Recipe make_recipe(TrainOptions options, std::optional<Model> resumed, bool gpu,
                  .batch = o.batch.value_or(1),
                  .dropout = static_cast<float>(o.dropout.value_or(0)),
                  .seed = seed,
-                 .sample_capacity = samples ? std::min<int64_t>(seq, tokenizer.is_bytes() ? 256 : 64) : 0};
+                 .sample_capacity = samples ? positions : 0};
   return recipe;
 }
 

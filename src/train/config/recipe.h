@@ -18,7 +18,10 @@ struct Recipe {
   std::optional<TrainLoader> loader;  // absent without data
   Schedule schedule;
   StepConfig step;
+  std::vector<std::vector<Token>> prompts;  // of the samples
 };
+
+inline int64_t sample_tokens(const Tokenizer& tokenizer) { return tokenizer.is_bytes() ? 200 : 60; }
 
 // `resumed` is the model of the checkpoint to go on from, if there is one. With no data, it plans as if for plenty.
 Recipe make_recipe(TrainOptions options, std::optional<Model> resumed, bool gpu, Precision precision);

@@ -68,6 +68,7 @@ constexpr Setting kSettings[] = {
     {run, "--sample-every N", &O::sample_every, "steps between samples; 0 for none"},
     {run, "--stop-after N", &O::stop_after, "save and exit after this step, with the schedule unchanged", 1},
     {run, "--tensorboard", &O::tensorboard, "also write TensorBoard event files"},
+    {run, "--force", &O::force, "replace files that lmsmith did not write, or that have changed; never an input"},
 
     {device, "--device NAME", &O::device, "auto, cpu, cuda, cuda:N or reference (default: auto)"},
     {device, "--precision NAME", &O::precision, "fp32, tf32, bf16, fp16 or fp8 (default: the fastest native one)"},

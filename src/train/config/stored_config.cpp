@@ -43,11 +43,13 @@ std::string stored_config_text(const TrainOptions& settings) {
   TrainOptions stored = with_absolute_paths(settings);
   stored.stop_after.reset();
   stored.rendezvous.reset();
+  stored.force.reset();
   return std::string(kFirstLine) + " `lmsmith train --config` reads this file.\n\n" + config_file_text(stored);
 }
 
 bool is_stored_config(const fs::path& path) {
-  return MappedFile(path).bytes().find(kFirstLine) != std::string_view::npos;
+  std::error_code unreadable;
+  return fs::is_regular_file(path, unreadable) && MappedFile(path).bytes().find(kFirstLine) != std::string_view::npos;
 }
 
 }  // namespace lmsmith

@@ -13,7 +13,7 @@ TrainOptions with_absolute_paths(TrainOptions options);
 bool same_place(const std::string& given, const TrainOptions::Text& stored);
 
 std::string stored_config_text(const TrainOptions& settings);
-// False for a file that someone else wrote.
+// False for a file that is missing, or that someone else wrote.
 bool is_stored_config(const fs::path& path);
 
 }  // namespace lmsmith

@@ -6,6 +6,7 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
+#include "core/text.h"
 #include "io/json.h"
 
 namespace lmsmith {
@@ -33,25 +34,45 @@ std::string number(Number value) {
 
 }  // namespace
 
-Journal::Journal(const fs::path& run, int64_t done, bool tensorboard)
-    : metrics_(continued(run / "metrics.jsonl", done)),
-      samples_(continued(run / "samples.jsonl", done)),
-      events_(tensorboard ? std::make_unique<TensorBoardWriter>(run / "tensorboard", done + 1) : nullptr) {}
+bool is_journal(const fs::path& file) {
+  constexpr std::string_view kStart = "{\"step\":";
+  if (!fs::is_regular_file(file)) return false;
+  std::ifstream in(file, std::ios::binary);
+  for (std::string line; std::getline(in, line);) {
+    const std::string_view written = line.c_str();  // a power cut may leave zeros
+    if (in.eof()) return written.starts_with(kStart) || kStart.starts_with(written);
+    const bool has_keys = contains(written, ",\"tok_per_s\":") || contains(written, ",\"text\":\"");
+    if (!written.empty() && !(written.starts_with(kStart) && has_keys)) return false;
+  }
+  return true;
+}
+
+Journal::Journal(const fs::path& run, int64_t done, bool tensorboard, fs::perms readers)
+    : metrics_(continued(run / kMetricsName, done)),
+      samples_(continued(run / kSamplesName, done)),
+      events_(tensorboard ? std::make_unique<TensorBoardWriter>(run / "tensorboard", done + 1) : nullptr) {
+  const fs::perms withheld = (fs::perms::group_all | fs::perms::others_all) & ~readers;
+  std::error_code unsupported;
+  fs::permissions(run / kSamplesName, withheld, fs::perm_options::remove, unsupported);
+  if (events_) fs::permissions(events_->path(), withheld, fs::perm_options::remove, unsupported);
+}
 
 void Journal::add(const StepMetrics& m) {
   std::string line =
       fmt::format(R"({{"step":{},"loss":{},"lr":{},"grad_norm":{},"tokens":{},"ms":{:.3f},"tok_per_s":{:.1f})", m.step,
                   number(m.loss), number(m.lr), number(m.grad_norm), m.tokens, m.ms, m.tok_per_s);
   if (m.skipped) line += R"(,"skipped":true)";
+  if (m.initial_val_loss) line += R"(,"initial_val_loss":)" + number(*m.initial_val_loss);
   if (m.val_loss) line += R"(,"val_loss":)" + number(*m.val_loss);
   if (m.val_bpb) line += R"(,"val_bpb":)" + number(*m.val_bpb);
   metrics_.append(line + "}\n");
   if (events_) events_->add(m);
 }
 
-void Journal::add_sample(int64_t step, std::string_view text) {
-  samples_.append(fmt::format("{{\"step\":{},\"text\":{}}}\n", step, dump_json(text)));
-  if (events_) events_->add_sample(step, text);
+void Journal::add_sample(int64_t step, std::string_view prompt, std::string_view text) {
+  samples_.append(fmt::format("{{\"step\":{},\"text\":{}{}}}\n", step, dump_json(text),
+                              prompt.empty() ? "" : ",\"prompt\":" + dump_json(prompt)));
+  if (events_) events_->add_sample(step, std::string(prompt).append(text));
 }
 
 }  // namespace lmsmith

@@ -33,7 +33,7 @@ void Monitor::add(const StepMetrics& metrics) {
               fmt::format("step {}/{}  loss {:.4f}  {} tok/s  MFU {:.0f}%", metrics.step, steps_, loss_,
                           format_count(speed_), 100 * pace_.ideal_seconds / seconds_));
   if (metrics.val_loss) {
-    notice("step {}: loss {:.4f}, validation loss {:.4f}{}", metrics.step, loss_, *metrics.val_loss,
+    notice("step {}: recent training loss {:.4f}, validation loss {:.4f}{}", metrics.step, loss_, *metrics.val_loss,
            metrics.val_bpb ? fmt::format(" ({:.3f} bits per byte)", *metrics.val_bpb) : "");
   }
   watch_pace(metrics.ms / 1e3);

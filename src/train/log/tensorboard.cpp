@@ -73,6 +73,7 @@ TensorBoardWriter::TensorBoardWriter(const fs::path& folder, int64_t first_step)
 }
 
 void TensorBoardWriter::add(const StepMetrics& metrics) {
+  if (metrics.initial_val_loss) add_event(0, nested(kEventSummary, scalar("val/loss", *metrics.initial_val_loss)));
   std::string values = scalar("train/loss", metrics.loss) + scalar("train/lr", metrics.lr) +
                        scalar("train/grad_norm", metrics.grad_norm) + scalar("speed/tok_per_s", metrics.tok_per_s);
   if (metrics.val_loss) values += scalar("val/loss", *metrics.val_loss);

@@ -16,6 +16,8 @@ class TensorBoardWriter {
   // Starts a new file in `folder`. TensorBoard drops what earlier files hold from `first_step` on, as a resume must.
   TensorBoardWriter(const fs::path& folder, int64_t first_step);
 
+  const fs::path& path() const { return path_; }
+
   void add(const StepMetrics& metrics);
   void add_sample(int64_t step, std::string_view text);
 

@@ -12,8 +12,7 @@ namespace {
 int64_t gpus_of(const TrainOptions& options) {
   if (options.gpus || !options.out) return options.gpus.value_or(1);
   const fs::path config = fs::path(*options.out) / kRunConfigName;
-  std::error_code unreadable;
-  if (!fs::is_regular_file(config, unreadable) || !is_stored_config(config)) return 1;
+  if (!is_stored_config(config)) return 1;
   const TrainOptions run = read_config_file(config);
   const bool moved = options.device && options.device != "auto" && options.device != run.device;
   return moved ? 1 : run.gpus.value_or(1);

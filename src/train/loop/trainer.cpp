@@ -6,6 +6,7 @@
 #include "formats/manifest.h"
 #include "infer/generator.h"
 #include "lmsmith/train.h"
+#include "platform/random_access_file.h"
 #include "train/checkpoint/saver.h"
 #include "train/config/settings.h"
 #include "train/log/monitor.h"
@@ -48,10 +49,27 @@ TrainResult result_of(const Recipe& recipe, const Progress& progress, Ending end
           .checkpoint = checkpoint_path(recipe.settings.out.value_or(""), progress.step)};
 }
 
+// The permissions that all the data's files have in common.
+fs::perms readers_of(const Recipe& recipe) {
+  fs::perms common = fs::perms::all;
+  for (const auto& specs : {recipe.settings.data, recipe.settings.val}) {
+    for (const std::string& spec : specs) {
+      for (const fs::path& path : fs::exists(spec) ? std::vector<fs::path>{spec} : expand_glob(spec)) {
+        common &= fs::status(path).permissions();
+        std::error_code skipped;
+        for (const fs::directory_entry& entry :
+             fs::recursive_directory_iterator(path, fs::directory_options::skip_permission_denied, skipped))
+          common &= entry.status(skipped).permissions();
+      }
+    }
+  }
+  return common;
+}
+
 // What rank 0 alone writes.
 struct Record {
   Record(const RunFolder& folder, const Recipe& recipe, int64_t done, TrainStep& step, Snapshot& snapshot)
-      : journal(folder.path(), done, recipe.settings.tensorboard.value_or(false)),
+      : journal(folder.path(), done, recipe.settings.tensorboard.value_or(false), readers_of(recipe)),
         saver(folder, journal, recipe, step, snapshot) {}
 
   Journal journal;
@@ -86,6 +104,11 @@ class Trainer {
 
  private:
   TrainResult run_steps(const TrainHooks& hooks) {
+    std::optional<double> initial;
+    if (const std::optional<Score> score = settings_.init && progress_.step == 0 ? score_held_out() : std::nullopt) {
+      initial = score->loss();
+      notice("before step 1: validation loss {:.4f}", score->loss());
+    }
     for (watch_.lap();;) {
       const int64_t number = progress_.step + 1;
       const bool last = number == recipe_.schedule.steps;
@@ -97,8 +120,9 @@ class Trainer {
 
       ranks_.set_step(number);
       StepMetrics metrics = take_step(pauses);
+      metrics.initial_val_loss = std::exchange(initial, {});
       unsaved_ = false;
-      const bool best = validates && validation_ && validate(*validation_, metrics);
+      const bool best = validates && validate(metrics);
       if (record_) record_->journal.add(metrics);
       monitor_.add(metrics);
       const std::optional<Ending> ending = ending_after(metrics, hooks);
@@ -144,8 +168,9 @@ class Trainer {
             .skipped = !outcome.finite};
   }
 
-  // Returns whether these are the best weights so far.
-  bool validate(const EvalLoader& loader, StepMetrics& metrics) {
+  // Nothing if there is no validation data, or a signal cuts it short.
+  std::optional<Score> score_held_out() {
+    if (!validation_) return {};
     const Stopwatch watch;
     ProgressBar bar("validate", 1);
     bool whole = true;
@@ -154,13 +179,19 @@ class Trainer {
       whole = os::StopSignals::request() == os::StopRequest::none || watch.seconds() < kLongestWaitToStop;
       return whole;
     };
-    const Score own = score_text(step_.scorer(), loader, carries_on, ranks_.rank(), ranks_.count());
+    const Score own = score_text(step_.scorer(), *validation_, carries_on, ranks_.rank(), ranks_.count());
     const Score score = ranks_.sum_of(own);
-    if (ranks_.sum_of(whole ? 0 : 1) > 0 || score.counted.tokens == 0) return false;
-    progress_.val_loss = metrics.val_loss = score.loss();
-    progress_.val_bpb = metrics.val_bpb = score.bits_per_byte();
-    if (!(score.loss() < progress_.best_val_loss.value_or(INFINITY))) return false;
-    progress_.best_val_loss = score.loss();
+    return ranks_.sum_of(whole ? 0 : 1) > 0 || score.counted.tokens == 0 ? std::nullopt : std::optional(score);
+  }
+
+  // Returns whether these are the best weights so far.
+  bool validate(StepMetrics& metrics) {
+    const std::optional<Score> score = score_held_out();
+    if (!score) return false;
+    progress_.val_loss = metrics.val_loss = score->loss();
+    progress_.val_bpb = metrics.val_bpb = score->bits_per_byte();
+    if (!(score->loss() < progress_.best_val_loss.value_or(INFINITY))) return false;
+    progress_.best_val_loss = score->loss();
     return true;
   }
 
@@ -200,11 +231,14 @@ class Trainer {
 
   void sample() {
     const Tokenizer& tokenizer = recipe_.start.tokenizer;
-    const Sampling sampling{.max_tokens = tokenizer.is_bytes() ? 200 : 60, .seed = recipe_.step.seed};
+    const Sampling sampling{.max_tokens = sample_tokens(tokenizer), .seed = recipe_.step.seed};
     try {
-      const std::string text = tokenizer.decode(generate(step_.decoder(), tokenizer, {}, sampling));
-      record_->journal.add_sample(progress_.step, text);
-      Monitor::show_sample(progress_.step, text);
+      for (const std::vector<Token>& ids : recipe_.prompts) {
+        const std::string prompt = tokenizer.decode(ids);
+        const std::string text = tokenizer.decode(generate(step_.decoder(), tokenizer, ids, sampling));
+        record_->journal.add_sample(progress_.step, prompt, text);
+        Monitor::show_sample(progress_.step, prompt + text);
+      }
     } catch (const Error& error) {  // a sample is never worth the save that follows it
       warn("there is no sample at step {}: {}", progress_.step, error.what());
     }
@@ -235,7 +269,7 @@ class Trainer {
 };
 
 TrainResult train_on(dist::Ranks& ranks, const fs::path& out, const TrainOptions& options, const TrainHooks& hooks) {
-  const std::unique_ptr<RunFolder> folder = ranks.leads() ? std::make_unique<RunFolder>(out) : nullptr;
+  const std::unique_ptr<RunFolder> folder = ranks.leads() ? std::make_unique<RunFolder>(options) : nullptr;
   Launch launch = prepare_launch(options, ranks);
   const Recipe& recipe = launch.recipe;
   if (!launch.program || !recipe.loader) {
@@ -257,10 +291,7 @@ TrainResult train_on(dist::Ranks& ranks, const fs::path& out, const TrainOptions
   std::optional<os::StopSignals> signals;
   if (hooks.catch_signals) signals.emplace();
   ranks.barrier();  // every rank has read the folder, and can run
-  if (folder) {
-    folder->open(launch.progress.step);
-    write_file(out / kRunConfigName, config);
-  }
+  if (folder) folder->open(launch.progress.step, config);
   Trainer trainer(recipe, *recipe.loader, std::move(validation), step, folder.get(), launch.progress, pace, ranks);
   TrainResult result = trainer.run(hooks);
   ranks.barrier();  // a second signal must not end a rank while rank 0 saves

@@ -13,6 +13,9 @@ namespace lmsmith {
 namespace {
 
 constexpr int64_t kSmallestHeadChunk = 128;
+// Each chunk is a few ops of the program, and planning takes time with their square.
+constexpr int64_t kMostHeadChunks = 1024;
+constexpr int64_t kMostTokensAPass = int64_t{1} << 21;
 
 enum class HeadSize : uint8_t { usual, quarter_of_pass, smallest };
 
@@ -74,6 +77,7 @@ class Search {
     if (head == HeadSize::quarter_of_pass) chunk = std::min(chunk, round_up(ceil_div(rows, 4), kSmallestHeadChunk));
     if (head == HeadSize::smallest) chunk = kSmallestHeadChunk;
     if (request_.head_chunk > 0) chunk = request_.head_chunk;
+    chunk = std::max(chunk, ceil_div(rows, kMostHeadChunks));
     return build_step_program(config_, {micro_batch, std::min(chunk, rows), recompute, offload}, target_);
   }
 
@@ -167,9 +171,24 @@ std::vector<std::string> remedies(const StepConfig& config, const FitRequest& re
          format_bytes(budget.device), fmt::join(ways, ", or "));
 }
 
+// Planning takes time and memory itself, so what is far beyond any device is refused without it.
+void check_plannable(const StepConfig& config, const FitRequest& request, const Budget& budget) {
+  const int64_t size = std::clamp<int64_t>(request.micro_batch, 1, config.batch_a_rank());
+  if (size * config.seq > kMostTokensAPass) {
+    refuse("a micro-batch of {} x {} tokens is past the limit of {}; use {}", size, config.seq, kMostTokensAPass,
+           config.seq > kMostTokensAPass ? "a smaller --seq" : "a smaller --micro-batch, which keeps the same batch");
+  }
+  const int64_t weights = config.model.layers * config.model.width * config.model.width;  // far fewer than there are
+  if (weights > std::max(budget.device, int64_t{1} << 40)) {
+    refuse("this run needs at least {}, but there is {}; use a smaller --model, --layers or --width",
+           format_bytes(weights), format_bytes(budget.device));
+  }
+}
+
 }  // namespace
 
 StepProgram fit_step(const StepConfig& config, const FitRequest& request, const Budget& budget, const Target& target) {
+  check_plannable(config, request, budget);
   std::optional<StepProgram> step = Search(config, request, budget, target).fastest();
   if (!step) refuse_to_fit(config, request, budget, target);
   return std::move(*step);

@@ -35,7 +35,7 @@ struct TrainOptions {
   Paths data, val;
   Number val_fraction;
   Text split, text_field, tokenizer;
-  Switch raw, allow_special, no_shuffle;
+  Switch raw, allow_special, special_as_text, no_shuffle;
 
   Text model, init;
   Count layers, width, heads, kv_heads, hidden, vocab, seq;

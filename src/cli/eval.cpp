@@ -28,10 +28,10 @@ struct EvalRequest {
 EvalRequest parse_eval(Flags& flags) {
   EvalRequest r;
   add_model_argument(flags, r.model);
-  flags.add("--data DATA", r.data.data, "text, JSON Lines or token shards to measure the loss on");
+  flags.add("--data DATA", r.data.data, "text, records or token shards to measure the loss on");
   flags.add("--hellaswag FILE", r.choices, "multiple-choice items, as JSON Lines or llm.c's .bin");
   flags.add("--split A/B/C", r.data.split, "divide the data as `train` did, such as 90/5/5");
-  flags.add("--part NAME", r.part, "the part of --split to read: train, val or test (default: val)");
+  flags.add("--part NAME", r.part, "the part of --split, or the files of that name: train, val or test (default: val)");
   flags.add("--seq N", r.seq, "tokens a window (default: the model's context)");
   flags.add("--max-tokens N", r.max_tokens, "read only this many tokens");
   flags.add("--batch N", r.batch, "sequences a pass, which changes only the speed");

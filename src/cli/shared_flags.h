@@ -34,9 +34,10 @@ inline void add_tokenizer_flag(Flags& flags, std::string& tokenizer) {
 
 // How DATA is read.
 inline void add_text_flags(Flags& flags, DataOptions& options) {
-  flags.add("--text-field NAME", options.text_field, "the JSON Lines field that holds the text (default: text)");
+  flags.add("--text-field NAME", options.text_field, "the one field or column of each record to read");
   flags.add("--raw", options.raw, "take every file as plain bytes, with no conversion");
   flags.add("--allow-special", options.allow_special, "read text that spells a special token as that token");
+  flags.add("--special-as-text", options.special_as_text, "read even a chat's turn markers as plain text");
 }
 
 }  // namespace lmsmith

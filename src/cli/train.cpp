@@ -5,6 +5,7 @@
 #include "cli/shared_flags.h"
 #include "cli/train_flags.h"
 #include "core/units.h"
+#include "data/inspect.h"
 #include "io/log.h"
 #include "io/output.h"
 #include "lmsmith/train.h"
@@ -32,6 +33,7 @@ void suggest_generating(const TrainResult& result, const std::string& out) {
 }
 
 void show_plan(const Launch& launch, bool json) {
+  show_first_example(launch.recipe.train);
   if (!json || !launch.program) {
     print_result(describe_launch(launch) + "\n");
     return;

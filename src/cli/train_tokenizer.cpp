@@ -1,9 +1,12 @@
 // lmsmith train-tokenizer: learns a byte-level BPE.
 #include "data/train_tokenizer.h"
 
+#include <fmt/core.h>
+
 #include "cli/command.h"
 #include "cli/shared_flags.h"
-#include "core/fail.h"
+#include "io/output.h"
+#include "platform/glob.h"
 
 namespace lmsmith {
 namespace {
@@ -11,29 +14,30 @@ namespace {
 int train_tokenizer_command(Flags& flags) {
   DataOptions options;
   int64_t vocab = 0;
-  fs::path out;
+  Destination out;
   std::vector<std::string> specials;
   bool json = false;
-  flags.add("DATA", options.data, "text or JSON Lines: files, folders, globs, or - for standard input").required();
+  flags.add("DATA", options.data, "text or records: files, folders, globs, or - for standard input").required();
   flags.add("--vocab N", vocab, "how many ids, the 256 bytes and the special tokens included").required();
-  flags.add("--out FILE", out, "the tokenizer.json to write").required();
+  flags.add("--out FILE", out.path, "the tokenizer.json to write").required();
+  add_force_flag(flags, out.force);
   flags.add("--special TOKEN", specials, "special tokens besides <|endoftext|>, such as ChatML's");
   add_text_flags(flags, options);
   add_threads_flag(flags, options.threads);
   add_json_flag(flags, json);
   flags.parse();
 
-  if (!out.has_filename() || fs::is_directory(out))
-    refuse("--out {} is a folder; give a file, such as {}", out.string(), (out / "tokenizer.json").string());
-  for (const std::string& input : options.data) {
-    if (std::error_code missing; fs::equivalent(input, out, missing))
-      refuse("--out {} is also the data; give another file", input);
-  }
-  const Tokenizer tokenizer = train_tokenizer(options, BpeTrainer(vocab, specials));
-  make_folder(fs::absolute(out).parent_path());
-  tokenizer.save_json(out);
+  const BpeTrainer trainer(vocab, specials);
+  for (const std::string& spec : options.data)
+    std::ranges::copy(fs::exists(spec) ? std::vector<fs::path>{spec} : match_paths(spec),
+                      std::back_inserter(out.inputs));
+  Output output("tokenizer", out);
+  options.out = out.path;
+  const Tokenizer tokenizer = train_tokenizer(options, trainer);
+  tokenizer.save_json(output.staged());
+  output.commit();
   print_result(json ? fmt::format("{{\"vocab\":{}}}\n", tokenizer.size())
-                    : fmt::format("{}: {} ids\n", out.string(), tokenizer.size()));
+                    : fmt::format("{}: {} ids\n", out.path.string(), tokenizer.size()));
   return 0;
 }
 

@@ -1,9 +1,11 @@
-# Static where possible, so that the program runs on hosts that lack them. Debian: zlib1g-dev and libzstd-dev.
+# Static where possible, so that the program runs on hosts that lack them. Debian: zlib1g-dev, libzstd-dev and
+# libcsv-dev.
 find_path(LMSMITH_ZLIB_INCLUDE zlib.h REQUIRED)
 find_path(LMSMITH_ZSTD_INCLUDE zstd.h REQUIRED)
 find_library(LMSMITH_ZLIB NAMES libz.a z REQUIRED)
 find_library(LMSMITH_ZSTD NAMES libzstd.a zstd REQUIRED)
+find_library(LMSMITH_CSV NAMES libcsv.a csv REQUIRED)
 
 lmsmith_room(data USES tokenizer)
 target_include_directories(lmsmith_data SYSTEM PRIVATE ${LMSMITH_ZLIB_INCLUDE} ${LMSMITH_ZSTD_INCLUDE})
-target_link_libraries(lmsmith_data PRIVATE ${LMSMITH_ZLIB} ${LMSMITH_ZSTD})
+target_link_libraries(lmsmith_data PRIVATE ${LMSMITH_ZLIB} ${LMSMITH_ZSTD} ${LMSMITH_CSV})

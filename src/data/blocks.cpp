@@ -28,8 +28,9 @@ constexpr int kMaxThreads = 24;  // one thread reads, and cannot feed more
 // memory is one block a thread.
 class Pipeline {
  public:
-  Pipeline(std::span<const DataFile> files, bool raw, const Tokenizer& tokenizer, const std::string& label)
-      : files_(files), raw_(raw), tokenizer_(tokenizer), bar_(label, total_size(files)) {}
+  Pipeline(std::span<const DataFile> files, const DataOptions& options, const Tokenizer& tokenizer,
+           const std::string& label)
+      : files_(files), options_(options), tokenizer_(tokenizer), bar_(label, total_size(files)) {}
 
   void work(BlockWorker& worker) {
     while (!failed_) {
@@ -64,8 +65,9 @@ class Pipeline {
   }
 
   bool read(Block& block) {
-    for (; !files_.empty(); files_ = files_.subspan(1)) {
-      if (!reader_) reader_.emplace(files_[0].open(raw_), files_[0].content, tokenizer_);
+    for (; !files_.empty(); files_ = files_.subspan(1), ++files_read_) {
+      if (!reader_) reader_.emplace(files_[0].open(options_), files_[0].content, tokenizer_);
+      block.file = files_read_;
       const bool more = reader_->next(block);
       const int64_t done = bytes_before_ + reader_->file_position();
       bar_.update(static_cast<double>(done), format_bytes(done));
@@ -92,7 +94,8 @@ class Pipeline {
 
   std::mutex read_mutex_;
   std::span<const DataFile> files_;  // those still to read
-  bool raw_;
+  size_t files_read_ = 0;
+  const DataOptions& options_;
   const Tokenizer& tokenizer_;
   std::optional<BlockReader> reader_;
   int64_t blocks_read_ = 0;
@@ -125,7 +128,7 @@ bool BlockReader::next(Block& block) {
   const size_t length = content_ == Content::text ? cut_text() : cut_lines();
   block.bytes = stream_->peek(length).substr(0, length);
   stream_->skip(length);
-  if (content_ == Content::json_lines) line_ += std::ranges::count(block.bytes, '\n');
+  if (holds_records(content_)) line_ += std::ranges::count(block.bytes, '\n');
   return length > 0;
 }
 
@@ -146,8 +149,8 @@ size_t BlockReader::cut_lines() {
     const size_t line_end = text.substr(wanted - kBlockBytes).rfind('\n');
     if (line_end != std::string_view::npos) return wanted - kBlockBytes + line_end + 1;
   }
-  refuse("{} line {} is longer than {}; give each document a line of its own, or put a long one in a text file",
-         stream_->name(), line_, format_bytes(kMaxLineBytes));
+  refuse("{} {} {} is longer than {}; give each document a record of its own, or put a long one in a text file",
+         stream_->name(), unit_of(content_), line_, format_bytes(kMaxLineBytes));
 }
 
 bool BlockReader::next_ids(Block& block) {
@@ -168,7 +171,7 @@ void process_blocks(std::span<const DataFile> files, const DataOptions& options,
   const int threads = std::min(options.threads > 0 ? options.threads : os::usable_cores(), kMaxThreads);
   std::vector<std::unique_ptr<BlockWorker>> workers(threads);
   std::ranges::generate(workers, make_worker);
-  Pipeline pipeline(files, options.raw, tokenizer, label);
+  Pipeline pipeline(files, options, tokenizer, label);
   {
     std::vector<std::jthread> others;
     for (int i = 1; i < threads; ++i) others.emplace_back([&, i] { pipeline.work(*workers[i]); });

@@ -8,18 +8,19 @@
 #include <string>
 #include <vector>
 
-#include "data/corpus.h"
 #include "data/files.h"
+#include "tokenizer/tokenizer.h"
 
 namespace lmsmith {
 
-constexpr size_t kMaxLineBytes = size_t{64} << 20;  // of JSON Lines
+constexpr size_t kMaxLineBytes = size_t{64} << 20;  // of one record
 // Text with no place to cut it for this long, such as one endless word, is cut anyway.
 constexpr size_t kMaxUncutBytes = size_t{16} << 20;
 
 struct Block {
   Content content = Content::text;
   std::string source;  // the file's name
+  size_t file = 0;     // and its place among the files
   bool opens_file = false;
   std::string bytes;       // a stretch of a text, or whole lines
   int64_t first_line = 1;  // of those lines

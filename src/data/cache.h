@@ -10,11 +10,15 @@ namespace lmsmith {
 
 struct CachedTokens {
   Shard shard;
-  Tally tally;
+  Encoded encoded;
 };
 
-// An entry serves until one of its files, the tokenizer or an option changes. Pipes are not kept.
+// An entry serves until one of its files, the tokenizer or an option changes. Only the user can read it. Pipes are not
+// kept.
 CachedTokens encode_through_cache(std::span<const DataFile> files, const DataOptions& options,
-                                  const Tokenizer& tokenizer);
+                                  const Tokenizer& tokenizer, Layout layout);
+
+// Of all the shard's tokens. It is worked out once for as long as the file stays unchanged.
+uint64_t cached_checksum(const Shard& shard);
 
 }  // namespace lmsmith

@@ -4,6 +4,7 @@
 
 #include "core/fail.h"
 #include "core/text.h"
+#include "data/formats.h"
 #include "data/shard_format.h"
 
 namespace lmsmith {
@@ -40,8 +41,6 @@ constexpr Signature kSignatures[] = {
     {"ustar\0"sv, "a tar archive", "unpack it and give the folder", 257},
     {"ustar  \0"sv, "a tar archive", "unpack it and give the folder", 257},
     {"\x1F\x8B", "compressed twice", "unpack it once"},
-    {"\x89PNG", "a PNG image", "give text"},
-    {"\xFF\xD8\xFF", "a JPEG image", "give text"},
     {"version https://git-lfs.github.com/spec/", "a Git LFS pointer, not the data",
      "fetch the data with `git lfs pull`"},
 };
@@ -53,26 +52,59 @@ bool looks_binary(std::string_view head) {
   return controls >= 8 && controls * 25 > std::ssize(head);
 }
 
+bool has_extension(std::initializer_list<std::string_view> extensions, const fs::path& name) {
+  return std::ranges::count(extensions, name.extension().native()) > 0;
+}
+
 void refuse_if_binary(const Stream& stream, std::string_view head) {
-  const auto turn_away = [&](std::string_view what, std::string_view remedy) {
-    refuse("{} is {}; {}, or pass --raw to read it as bytes", stream.name(), what, remedy);
+  const auto refusal = [&](std::string_view what, std::string_view remedy) {
+    return fmt::format("{} is {}; {}, or pass --raw to read it as bytes", stream.name(), what, remedy);
   };
   for (const Signature& signature : kSignatures) {
     if (head.size() > signature.offset && head.substr(signature.offset).starts_with(signature.magic))
-      turn_away(signature.what, signature.remedy);
+      throw InputError(refusal(signature.what, signature.remedy));
   }
+  if (head.starts_with("\x89PNG") || head.starts_with("\xFF\xD8\xFF")) throw NotData(refusal("an image", "give text"));
   const std::string name = stream.inner_name();
   const bool named_as_shard = contains(name, "train") || contains(name, "val");
   if (name.ends_with(".bin") && (named_as_shard || looks_binary(head))) ShardHeader::parse(head, stream.name());
-  if (looks_binary(head))
-    turn_away("binary, or UTF-16 without a byte-order mark", "convert it to UTF-8 text or JSON Lines");
+  if (!looks_binary(head)) return;
+  const std::string message =
+      refusal("binary, or UTF-16 without a byte-order mark", "convert it to UTF-8 text or JSON Lines");
+  if (has_extension({".txt", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".doc", ".xls"}, name))
+    throw InputError(message);
+  throw NotData(message);
+}
+
+// The first `count` characters that are not blank.
+std::string first_marks(std::string_view head, size_t count) {
+  std::string marks;
+  for (head = trimmed_left(head); marks.size() < count && !head.empty(); head = trimmed_left(head.substr(1)))
+    marks += head[0];
+  return marks;
 }
 
 // An object whose first key is on the same line.
-bool starts_as_record(std::string_view head) {
+bool starts_as_line_of_json(std::string_view head) {
   head = trimmed_left(head);
-  const size_t key = head.find_first_not_of(" \t", 1);
-  return head.starts_with('{') && key != std::string_view::npos && head[key] == '"';
+  return first_marks(head.substr(0, head.find_first_of("\r\n")), 2) == "{\"";
+}
+
+// The name decides where it says anything, and a pipe has none.
+Content content_of(const fs::path& name, std::string_view head, const DataOptions& options) {
+  if (has_extension({".txt", ".md"}, name)) return Content::text;
+  const bool named_as_lines = has_extension({".jsonl", ".ndjson"}, name);
+  if (options.version == 1) return named_as_lines || starts_as_line_of_json(head) ? Content::json_lines : Content::text;
+
+  if (has_extension({".csv", ".tsv", ".tab", ".psv"}, name)) return Content::table;
+  if (starts_as_line_of_json(head) && !has_extension({".json"}, name)) return Content::json_lines;
+  const std::string marks = first_marks(head, 3);
+  if (has_extension({".json"}, name) || marks == "[{\"" || (named_as_lines && marks.starts_with('[')))
+    return Content::json_items;
+  if (!named_as_lines && name.has_extension()) return Content::text;
+  if (marks.starts_with("{\"") || marks.starts_with("[\"") || marks == "[[{") return Content::json_items;
+  if (named_as_lines) return Content::json_lines;
+  return starts_as_table(head, options) ? Content::table : Content::text;
 }
 
 void refuse_if_misnamed(const Stream& file) {
@@ -86,26 +118,27 @@ void refuse_if_misnamed(const Stream& file) {
 
 }  // namespace
 
-OpenedFile recognise(const StreamPtr& file, bool raw) {
+OpenedFile recognise(const StreamPtr& file, const DataOptions& options) {
   OpenedFile opened{decompressed(file)};
   opened.compressed = opened.stream != file;
   if (ShardHeader::has_magic(opened.stream->peek(4))) {
     opened.content = Content::shard;
     return opened;
   }
-  const fs::path extension = fs::path(opened.stream->inner_name()).extension();
-  if (extension == ".jsonl" || extension == ".ndjson") opened.content = Content::json_lines;
-  if (raw) return opened;
+  const fs::path name = opened.stream->inner_name();
+  if (options.raw) {
+    if (has_extension({".jsonl", ".ndjson"}, name)) opened.content = Content::json_lines;
+    return opened;
+  }
 
   opened.stream = as_utf8(opened.stream);
   const std::string_view head = opened.stream->peek(kHeadBytes).substr(0, kHeadBytes);
   if (head.empty()) return opened;
   if (!opened.compressed) refuse_if_misnamed(*file);
   refuse_if_binary(*opened.stream, head);
-  if (extension != ".txt" && extension != ".md" && starts_as_record(head)) opened.content = Content::json_lines;
-  if (extension == ".json" && opened.content == Content::text)
-    refuse("{} is JSON, but not one object a line; convert it with `jq -c '.[]'`, or pass --raw to read it as text",
-           file->name());
+  opened.content = content_of(name, head, options);
+  if (opened.content == Content::json_items) opened.stream = json_items_as_lines(opened.stream);
+  if (opened.content == Content::table) opened.stream = table_as_lines(opened.stream, options);
   return opened;
 }
 

@@ -1,28 +1,14 @@
 // From the user's DATA to the parts that training and evaluation read.
 #pragma once
 
-#include <cstdint>
 #include <optional>
-#include <string>
 #include <string_view>
-#include <vector>
 
 #include "data/dataset.h"
+#include "data/options.h"
 #include "tokenizer/tokenizer.h"
 
 namespace lmsmith {
-
-// Each field is the flag of the same name.
-struct DataOptions {
-  std::vector<std::string> data;  // files, folders, globs or "-"
-  std::vector<std::string> val;
-  double val_fraction = 0.05;
-  std::string split;  // such as "90/5/5"; it replaces `val_fraction`
-  std::string text_field = "text";
-  bool raw = false;
-  bool allow_special = false;
-  int threads = 0;  // 0 for every usable core
-};
 
 struct Corpus {
   Dataset train;
@@ -40,8 +26,8 @@ std::optional<Tokenizer> implied_tokenizer(const DataOptions& options);
 // that were prepared with another tokenizer are refused. Standard input can be opened only once.
 Corpus open_corpus(const DataOptions& options, const Tokenizer& tokenizer);
 
-// What `eval` reads. With `split`, the `part` named: "train", "val" (the default) or "test". Without, all the data, or
-// only its validation shards if it has some.
-Dataset open_for_evaluation(const DataOptions& options, const Tokenizer& tokenizer, std::string_view part = {});
+// What `eval` reads. With `split`, the part named: "train", "val" (the default) or "test". Without, the files that
+// are named as that part; by default the validation files if there are any, and else all the data.
+Dataset open_for_evaluation(const DataOptions& options, const Tokenizer& tokenizer, std::string_view part_name = {});
 
 }  // namespace lmsmith

@@ -5,7 +5,9 @@
 #include "core/fail.h"
 #include "core/hash.h"
 #include "core/portable.h"
+#include "data/cache.h"
 #include "data/dataset_state.h"
+#include "io/log.h"
 
 namespace lmsmith {
 namespace {
@@ -16,16 +18,16 @@ constexpr int64_t kSamples = 4096;
 constexpr int64_t kSampleLength = 256;
 constexpr int64_t kAnyId = int64_t{1} << 31;
 
-// Calls `visit(shard, first in it, count)` for each shard that the tokens lie in.
+// Calls `visit(shard, first in it, count)` for each stretch of a shard that the tokens lie in.
 template <class Visit>
 void for_each_shard(const DatasetState& state, int64_t first, int64_t count, Visit visit) {
   if (first < 0 || first + count > state.tokens)
     fail("the data has {} tokens, but {} were asked for from {} on", state.tokens, count, first);
-  first += state.first;
-  for (auto i = std::ranges::upper_bound(state.shard_ends, first) - state.shard_ends.begin(); count > 0; ++i) {
-    const int64_t left = state.shard_ends[i] - first;
-    const int64_t taken = std::min(count, left);
-    visit(state.shards[i], state.shards[i].size() - left, taken);
+  auto extent = std::ranges::upper_bound(state.extents, first, {}, &DatasetState::Extent::end);
+  for (; count > 0; ++extent) {
+    const int64_t begin = extent == state.extents.begin() ? 0 : std::prev(extent)->end;
+    const int64_t taken = std::min(count, extent->end - first);
+    visit(extent->shard, extent->first + first - begin, taken);
     first += taken;
     count -= taken;
   }
@@ -45,6 +47,15 @@ std::vector<Example> find_examples(const DatasetState& state) {
       ++at;
     }
   }
+  const size_t all = examples.size();
+  std::erase_if(examples, [](const Example& example) { return example.prompt_length == example.length; });
+  if (examples.empty())
+    refuse(
+        "none of the {} examples has an answer to learn: each has a \"weight\" of 0 or a \"label\" of false; add some",
+        all);
+  if (examples.size() < all)
+    notice("leaving out {} of {} examples, whose \"weight\" is 0 or whose \"label\" is false", all - examples.size(),
+           all);
   return examples;
 }
 
@@ -52,8 +63,8 @@ std::vector<Example> find_examples(const DatasetState& state) {
 
 void DatasetState::read_marked(int64_t from, std::span<Token> out, int64_t vocab) const {
   std::span<Token> rest = out;
-  for_each_shard(*this, from, std::ssize(out), [&](const Shard& shard, int64_t start, int64_t count) {
-    shard.read(start, rest.first(count), examples.empty() ? vocab : kAnyId);
+  for_each_shard(*this, from, std::ssize(out), [&](size_t shard, int64_t start, int64_t count) {
+    shards[shard].read(start, rest.first(count), examples.empty() ? vocab : kAnyId);
     rest = rest.subspan(count);
   });
   if (examples.empty()) return;
@@ -94,6 +105,13 @@ uint64_t Dataset::fingerprint() const {
     state_->read_marked(first, ids, kAnyId);
     hash = hash_bytes({reinterpret_cast<const char*>(ids.data()), ids.size() * sizeof(Token)}, hash);
   }
+  if (whole || state_->version == 1) return hash;
+  // The samples tell how the files were divided, but would miss an edit between them.
+  ProgressBar bar("checking the data", static_cast<double>(state_->shards.size()));
+  for (double done = 0; const Shard& shard : state_->shards) {
+    hash = hash_bytes(std::to_string(cached_checksum(shard)), hash);
+    bar.update(++done);
+  }
   return hash;
 }
 
@@ -104,30 +122,36 @@ void Dataset::read(int64_t first, std::span<Token> out, int64_t vocab) const {
 }
 
 void Dataset::prefetch(int64_t first, int64_t count) const {
-  for_each_shard(*state_, first, count, [](const Shard& shard, int64_t from, int64_t n) { shard.prefetch(from, n); });
+  for_each_shard(*state_, first, count,
+                 [&](size_t shard, int64_t from, int64_t n) { state_->shards[shard].prefetch(from, n); });
 }
 
-Dataset make_dataset(std::vector<Shard> shards, const Tokenizer& tokenizer, bool holds_examples) {
-  DatasetState state{.shards = std::move(shards), .tokenizer = tokenizer};
-  for (const Shard& shard : state.shards) state.shard_ends.push_back(state.tokens += shard.size());
+Dataset make_dataset(std::vector<Shard> shards, const Tokenizer& tokenizer, bool holds_examples, int version) {
+  DatasetState state{.shards = std::move(shards), .tokenizer = tokenizer, .version = version};
+  for (size_t i = 0; i < state.shards.size(); ++i)
+    state.extents.push_back({i, 0, state.tokens += state.shards[i].size()});
   if (holds_examples) state.examples = find_examples(state);
   return Dataset(std::make_shared<const DatasetState>(std::move(state)));
 }
 
 int64_t units_of(const Dataset& data) { return data.examples() > 0 ? data.examples() : data.tokens(); }
 
-Dataset slice(const Dataset& data, int64_t begin, int64_t end) {
-  if (begin == end) return {};
-  DatasetState state = data.state();
-  if (data.examples() > 0) {
-    state.examples = std::vector(state.examples.begin() + begin, state.examples.begin() + end);
-    begin = state.examples.front().first;
-    end = state.examples.back().first + state.examples.back().length;
-    for (Example& example : state.examples) example.first -= begin;
+Dataset select(const Dataset& data, std::span<const Range> units, bool is_sample) {
+  const DatasetState& whole = data.state();
+  DatasetState state{
+      .shards = whole.shards, .tokenizer = whole.tokenizer, .version = whole.version, .is_sample = is_sample};
+  for (Range range : units) {
+    if (range.begin == range.end) continue;
+    if (data.examples() > 0) {
+      const auto examples = std::span(whole.examples).subspan(range.begin, range.end - range.begin);
+      range = {examples.front().first, examples.back().first + examples.back().length};
+      for (const Example& example : examples) state.examples.emplace_back(example).first += state.tokens - range.begin;
+    }
+    for_each_shard(whole, range.begin, range.end - range.begin, [&](size_t shard, int64_t first, int64_t count) {
+      state.extents.push_back({shard, first, state.tokens += count});
+    });
   }
-  state.first += begin;
-  state.tokens = end - begin;
-  return Dataset(std::make_shared<const DatasetState>(std::move(state)));
+  return state.tokens == 0 ? Dataset() : Dataset(std::make_shared<const DatasetState>(std::move(state)));
 }
 
 void check_ids_if_small(const Dataset& data, int64_t vocab) {

@@ -29,7 +29,7 @@ class Dataset {
   // The ids of each of the first `count` examples, up to where its first answer begins. Fewer if there are fewer.
   std::vector<std::vector<Token>> prompts(int64_t count) const;
 
-  // Of the tokens, wherever their files lie. Past 64 Mi tokens it covers the length and 4,096 evenly spaced samples.
+  // Of the tokens, wherever their files lie. Past 64 Mi tokens it is of the whole files that they come from.
   uint64_t fingerprint() const;
 
   // An id of `vocab` or more is an InputError that names the file, the offset and the id.

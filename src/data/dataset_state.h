@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "data/dataset.h"
+#include "data/options.h"
 #include "data/shard.h"
 
 namespace lmsmith {
@@ -21,23 +22,37 @@ struct Example {
   int32_t prompt_length;  // the tokens before the first that counts
 };
 
+struct Range {
+  int64_t begin;
+  int64_t end;
+};
+
 struct DatasetState {
+  // The dataset is stretches of its shards, laid end to end.
+  struct Extent {
+    size_t shard;
+    int64_t first;  // in the shard
+    int64_t end;    // in the dataset
+  };
+
   std::vector<Shard> shards;
-  std::vector<int64_t> shard_ends;  // with the shards laid end to end
-  int64_t first = 0;                // the dataset is this stretch of them
+  std::vector<Extent> extents;
   int64_t tokens = 0;
-  std::vector<Example> examples;
+  std::vector<Example> examples;  // only those in which the loss counts something
   Tokenizer tokenizer = Tokenizer::ids_only(0);
+  int version = kDataVersion;
+  bool is_sample = false;  // it was drawn from across other data, and so should any part of it be
 
   // As `Dataset::read`, with the marks left on.
   void read_marked(int64_t from, std::span<Token> out, int64_t vocab) const;
 };
 
-Dataset make_dataset(std::vector<Shard> shards, const Tokenizer& tokenizer, bool holds_examples = false);
+Dataset make_dataset(std::vector<Shard> shards, const Tokenizer& tokenizer, bool holds_examples = false,
+                     int version = kDataVersion);
 
 // A dataset is divided between examples if it has them, and else between any two tokens.
 int64_t units_of(const Dataset& data);
-Dataset slice(const Dataset& data, int64_t begin, int64_t end);
+Dataset select(const Dataset& data, std::span<const Range> units, bool is_sample = false);
 
 // Refuses an id of `vocab` or more now, if the data is small enough to read in a moment.
 void check_ids_if_small(const Dataset& data, int64_t vocab);

@@ -3,10 +3,11 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <span>
 
-#include "data/corpus.h"
 #include "data/files.h"
+#include "tokenizer/tokenizer.h"
 
 namespace lmsmith {
 
@@ -26,9 +27,28 @@ struct Tally {
 // with others.
 using TokenSink = std::function<void(std::span<const Token> tokens, bool of_examples)>;
 
-// With `delimit`, each document follows the tokenizer's `begin_of_text`, or else its `end_of_text`, if it has either.
-Tally encode_files(std::span<const DataFile> files, const DataOptions& options, const Tokenizer& tokenizer,
-                   const TokenSink& sink, bool delimit = true);
+enum class Layout : uint8_t {
+  bare,       // the text's ids, and nothing else
+  documents,  // with boundaries
+  continued,  // the same, for tokens that will follow others
+  marked,     // as `documents`, and each starts with the mark that an example has
+};
+
+struct Encoded {
+  Tally tally;
+  std::vector<int64_t> file_ends;  // how many tokens there are after each file
+};
+
+Encoded encode_files(std::span<const DataFile> files, const DataOptions& options, const Tokenizer& tokenizer,
+                     const TokenSink& sink, Layout layout = Layout::documents);
+
+// Each document follows the tokenizer's `begin_of_text`, or else its `end_of_text`. Where it has neither, the marker
+// that ends its answers stands between documents, so that a single text stays exactly its bytes.
+std::optional<Token> document_boundary(const Tokenizer& tokenizer, const DataOptions& options);
+
+// The tokenizer to keep with data of this kind: it stops at the markers that the data has, and has a chat template if
+// the data needed one.
+Tokenizer tokenizer_after(const Tally& tally, const Tokenizer& tokenizer, const DataOptions& options);
 
 // The tokenizer, with its files fetched if `files` hold text.
 Tokenizer ready_to_encode(std::span<const DataFile> files, const Tokenizer& tokenizer);

@@ -1,5 +1,7 @@
 #include "data/files.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <map>
 #include <mutex>
@@ -7,23 +9,50 @@
 
 #include "core/fail.h"
 #include "core/text.h"
+#include "data/parts.h"
 #include "data/shard.h"
 #include "data/shard_format.h"
+#include "data/stored_tokenizer.h"
 #include "io/log.h"
-#include "platform/random_access_file.h"
+#include "platform/cache_folders.h"
+#include "platform/glob.h"
 #include "tokenizer/llmc_bin.h"
 
 namespace lmsmith {
 namespace {
 
-bool has_validation_name(const fs::path& path) {
-  const std::string name = lower_case(path.filename().string());
-  return name.starts_with("val_") || name.starts_with("val.") || contains(name, "_val");
+bool is_same_place(const fs::path& a, const fs::path& b) {
+  std::error_code absent;
+  return fs::equivalent(a, b, absent);
 }
 
-bool is_tokenizer_file(const fs::path& path) {
-  const fs::path name = path.filename();
-  return name == "tokenizer.json" || name == "tokenizer_config.json" || name == "tokenizer.bin";
+bool is_run(const fs::path& folder) {
+  return fs::exists(folder / "config.toml") && fs::exists(folder / "metrics.jsonl");
+}
+
+// Windows leaves these in folders. What other systems leave is hidden.
+bool is_litter(const fs::path& path) {
+  const std::string name = lower_case(path.filename().string());
+  return name == "thumbs.db" || name == "desktop.ini";
+}
+
+// What lies beside the records of a published dataset.
+bool describes_a_dataset(const fs::path& path) {
+  const std::string name = lower_case(path.filename().string());
+  const std::string stem = fs::path(name).stem();
+  return stem == "readme" || stem == "license" || name == "dataset_info.json" || name == "dataset_infos.json" ||
+         name == "dataset_dict.json" || name == "state.json";
+}
+
+// By name: a file of records, or a folder with one directly in it.
+bool has_records(const fs::path& path) {
+  const auto is_named_so = [](const fs::path& file) {
+    const std::string name = lower_case(file.filename().string()) + ".";
+    return !describes_a_dataset(file) &&
+           std::ranges::any_of(std::array{".jsonl.", ".ndjson.", ".json.", ".csv.", ".tsv.", ".parquet.", ".arrow."},
+                               [&](const char* extension) { return contains(name, extension); });
+  };
+  return fs::is_directory(path) ? std::any_of(fs::directory_iterator(path), {}, is_named_so) : is_named_so(path);
 }
 
 bool is_shard(const fs::path& path) {
@@ -38,11 +67,11 @@ bool may_be_shard(const fs::path& path) {
 }
 
 // Whoever asks first looks at the start of a pipe, and whoever reads it later still gets those bytes.
-OpenedFile open_pipe(const fs::path& path, bool raw) {
+OpenedFile open_pipe(const fs::path& path, const DataOptions& options) {
   static std::mutex mutex;
   static std::map<fs::path, OpenedFile> pipes;
   const std::scoped_lock lock(mutex);
-  if (!pipes.contains(path)) pipes[path] = recognise(open_file(path), raw);
+  if (!pipes.contains(path)) pipes[path] = recognise(open_file(path), options);
   if (pipes[path].stream->peek().empty())
     refuse("{} is empty, or was read already; give the data as a file", pipes[path].stream->name());
   return pipes[path];
@@ -50,99 +79,169 @@ OpenedFile open_pipe(const fs::path& path, bool raw) {
 
 class Lister {
  public:
-  explicit Lister(bool raw) : raw_(raw) {}
+  explicit Lister(const DataOptions& options) : options_(options) {}
 
-  std::vector<DataFile> list(const std::vector<std::string>& specs) {
+  DataFiles list(const std::vector<std::string>& specs) {
     if (specs.empty()) refuse("no data was given; name files, folders or globs, or - for standard input");
     if (std::ranges::count(specs, "-") > 1) refuse("- is given twice, but standard input can be read only once");
-    std::vector<fs::path> paths;
+    // A glob over prepared data matches its tokenizer too, and the shell may have expanded it.
+    beside_shards_ = std::ranges::any_of(specs, is_tokenizer_file) && std::ranges::any_of(specs, is_shard);
     for (const std::string& spec : specs) {
-      const bool exists = spec == "-" || fs::exists(spec);
-      const std::vector<fs::path> matches = exists ? std::vector<fs::path>{spec} : expand_glob(spec);
-      if (matches.empty() && spec.find_first_of("*?[{") != std::string::npos)
-        refuse("the pattern '{}' matches no file; check the pattern", spec);
-      if (matches.empty()) refuse("{} does not exist; check the path", spec);
-      paths.insert(paths.end(), matches.begin(), matches.end());
+      const size_t before = files_.size() + outputs_;
+      spec == "-" || fs::exists(spec) ? add_named(spec) : add_matches(spec);
+      if (files_.size() + outputs_ > before || (beside_shards_ && is_tokenizer_file(spec))) continue;
+      refuse("{} is empty{}; give data with some text in it", spec,
+             spec == "-" || fs::is_regular_file(spec) ? "" : ", or has only hidden, empty or binary files");
     }
-    // A glob over prepared data matches its tokenizer too.
-    if (std::ranges::any_of(paths, is_tokenizer_file) && std::ranges::any_of(paths, is_shard))
-      std::erase_if(paths, is_tokenizer_file);
-
-    bool named_one_by_one = true;
-    for (const fs::path& path : paths) {
-      const size_t before = files_.size();
-      const bool folder = path != "-" && fs::is_directory(path);
-      named_one_by_one = named_one_by_one && !folder;
-      folder ? add_folder(path) : add_file(path);
-      if (files_.size() == before)
-        refuse("{} is empty{}; give data with some text in it", path.string(),
-               folder ? ", or has only hidden or empty files" : "");
-    }
-    // Someone who names nothing but validation shards wants exactly those.
-    if (named_one_by_one && std::ranges::all_of(files_, &DataFile::validation)) {
-      for (DataFile& file : files_) file.validation = false;
+    if (files_.empty())
+      refuse("{} holds nothing but what is inside --out, which is never read as data; give another --out", specs[0]);
+    tell_of_skipped(binary_, "not text");
+    name_parts(files_, options_.version);
+    // Someone who names nothing but validation or test files wants exactly those.
+    if (!has_folders_ && std::ranges::count(files_, Part::train, &DataFile::part) == 0) {
+      for (DataFile& file : files_) file.part = Part::train;
     }
     return std::move(files_);
   }
 
  private:
+  void add_named(const fs::path& path) {
+    if (beside_shards_ && is_tokenizer_file(path)) return;
+    if (path == "-" || !fs::is_directory(path)) return add_file(path);
+    if (is_same_place(path, options_.out) && !options_.is_output) {
+      if (!is_run(path) && !fs::is_empty(path))
+        refuse("{} is both the data and --out, which is never read as data; give another --out", path.string());
+      ++outputs_;  // the shell's * has found the run that is being resumed
+      return;
+    }
+    add_folder(path);
+  }
+
+  void add_matches(const std::string& pattern) {
+    const bool recursive = options_.version > 1;
+    std::vector<fs::path> matches = match_paths(pattern, recursive);
+    if (matches.empty() && pattern.find_first_of("*?[{") != std::string::npos)
+      refuse("the pattern '{}' matches no file; check the pattern", pattern);
+    if (matches.empty()) refuse("{} does not exist; check the path", pattern);
+    if (std::ranges::any_of(matches, is_tokenizer_file) && std::ranges::any_of(matches, is_shard))
+      std::erase_if(matches, is_tokenizer_file);
+    // A pattern may reach into --out from outside, as `**` does.
+    const bool from_outside = !lies_in_out(literal_start(pattern));
+    outputs_ += std::erase_if(matches, [&](const fs::path& match) { return from_outside && lies_in_out(match); });
+    leave_out_outputs(matches);
+    add_found(matches);
+  }
+
+  void add_folder(const fs::path& folder) {
+    has_folders_ = true;
+    if (!folders_.insert(fs::canonical(folder)).second) return;  // a link back to a folder above
+    std::vector<fs::path> entries;
+    for (const auto& entry : fs::directory_iterator(folder)) {
+      if (!entry.path().filename().string().starts_with('.') && !fs::is_other(entry)) entries.push_back(entry.path());
+    }
+    std::ranges::sort(entries);
+    leave_out_outputs(entries);
+    // Beside shards lie their tokenizer and often the text that they were made from.
+    if (std::ranges::any_of(entries, is_shard)) {
+      std::erase_if(entries, is_tokenizer_file);
+      skip(entries, "beside token shards", [](const fs::path& p) { return !fs::is_directory(p) && !may_be_shard(p); });
+    }
+    add_found(entries);
+    folders_.erase(fs::canonical(folder));
+  }
+
+  // Files that the user did not name one by one need not all be data.
+  void add_found(std::vector<fs::path> paths) {
+    if (options_.version > 1 && !options_.raw) {
+      skip(paths, "the output of a run", is_run);
+      skip(paths, "not text", is_litter);
+      if (std::ranges::any_of(paths, describes_a_dataset) && std::ranges::any_of(paths, has_records))
+        skip(paths, "about the dataset, not a part of it", describes_a_dataset);
+    }
+    for (const fs::path& path : paths) {
+      try {
+        fs::is_directory(path) ? add_folder(path) : add_file(path);
+      } catch (const NotData&) {
+        binary_.push_back(path);
+      }
+    }
+  }
+
   void add_file(const fs::path& path) {
     const bool pipe = path == "-" || !fs::is_regular_file(path);
-    const OpenedFile opened = pipe ? open_pipe(path, raw_) : recognise(open_file(path), raw_);
+    const OpenedFile opened = pipe ? open_pipe(path, options_) : recognise(open_file(path), options_);
     if (opened.stream->peek().empty()) return;
     const DataFile file{.path = path,
                         .content = opened.content,
                         .compressed = opened.compressed,
-                        .validation = opened.content == Content::shard && has_validation_name(path),
                         .size = pipe ? 0 : static_cast<int64_t>(fs::file_size(path)),
                         .pipe = pipe ? opened.stream : nullptr};
     if (file.is_plain_shard()) (void)Shard(path);  // checks its length now
     files_.push_back(file);
   }
 
-  void add_folder(const fs::path& folder) {
-    if (!folders_.insert(fs::canonical(folder)).second) return;  // a link back to a folder above
-    std::vector<fs::path> entries;
-    for (const auto& entry : fs::directory_iterator(folder)) {
-      if (!entry.path().filename().string().starts_with('.')) entries.push_back(entry.path());
-    }
-    std::ranges::sort(entries);
-    // Beside shards lie their tokenizer and often the text that they were made from.
-    const bool has_shards = std::ranges::any_of(entries, is_shard);
-    std::vector<std::string> skipped;
-    for (const fs::path& entry : entries) {
-      if (has_shards && is_tokenizer_file(entry)) continue;
-      if (fs::is_directory(entry)) {
-        add_folder(entry);
-      } else if (has_shards && !may_be_shard(entry)) {
-        skipped.push_back(entry.filename());
-      } else if (!fs::is_other(entry)) {
-        add_file(entry);
-      }
-    }
-    static std::set<fs::path> mentioned;  // the data is listed more than once in a run
-    static std::mutex mutex;
-    if (const std::scoped_lock lock(mutex); !skipped.empty() && mentioned.insert(folder).second)
-      notice("{} holds token shards, so its {} other file(s), such as {}, are not read", folder.string(),
-             skipped.size(), skipped[0]);
-    folders_.erase(fs::canonical(folder));
+  template <class Predicate>
+  static void skip(std::vector<fs::path>& paths, std::string_view reason, Predicate unwanted) {
+    const auto skipped = std::ranges::stable_partition(paths, std::not_fn(unwanted));
+    tell_of_skipped({skipped.begin(), skipped.end()}, reason);
+    paths.erase(skipped.begin(), skipped.end());
   }
 
-  bool raw_;
-  std::vector<DataFile> files_;
+  void leave_out_outputs(std::vector<fs::path>& paths) {
+    outputs_ += paths.size();
+    skip(paths, "lmsmith's own output is never read as data", [&](const fs::path& path) { return is_output(path); });
+    outputs_ -= paths.size();
+  }
+
+  bool is_output(const fs::path& path) const {
+    if (is_same_place(path, options_.out)) return true;
+    if (options_.is_output && options_.is_output(path.filename()))
+      return is_same_place(fs::absolute(path).parent_path(), options_.out);
+    return path.filename() == "tokens" && std::ranges::any_of(cache_folders("tokens"), [&](const fs::path& cache) {
+             return is_same_place(path, cache);
+           });
+  }
+
+  bool lies_in_out(const fs::path& path) const {
+    for (fs::path above = fs::weakly_canonical(fs::absolute(path)); above.has_relative_path();
+         above = above.parent_path()) {
+      if (is_same_place(above, options_.out)) return true;
+    }
+    return false;
+  }
+
+  const DataOptions& options_;
+  DataFiles files_;
   std::set<fs::path> folders_;  // being listed now
+  std::vector<fs::path> binary_;
+  size_t outputs_ = 0;  // paths left out because they are the command's own
+  bool has_folders_ = false;
+  bool beside_shards_ = false;
 };
 
 }  // namespace
 
-StreamPtr DataFile::open(bool raw) const { return pipe ? pipe : recognise(open_file(path), raw).stream; }
+StreamPtr DataFile::open(const DataOptions& options) const {
+  return pipe ? pipe : recognise(open_file(path), options).stream;
+}
 
-std::vector<DataFile> list_data(const std::vector<std::string>& specs, bool raw) {
+DataFiles list_data(const std::vector<std::string>& specs, const DataOptions& options) {
   try {
-    return Lister(raw).list(specs);
+    return Lister(options).list(specs);
   } catch (const fs::filesystem_error& error) {
     refuse("cannot read {}: {}; check the path and its permissions", error.path1().string(), error.code().message());
   }
+}
+
+void tell_of_skipped(const std::vector<fs::path>& paths, std::string_view reason) {
+  constexpr size_t kNamed = 3;
+  if (paths.empty()) return;
+  std::vector<std::string> names(paths.begin(), paths.begin() + std::min<int64_t>(std::ssize(paths), kNamed));
+  if (paths.size() > kNamed) names.push_back(fmt::format("and {} more", paths.size() - kNamed));
+  const std::string text = fmt::format("skipping {}: {}", fmt::join(names, ", "), reason);
+  static std::mutex mutex;
+  static std::set<std::string> told;
+  if (const std::scoped_lock lock(mutex); told.insert(text).second) notice("{}", text);
 }
 
 }  // namespace lmsmith

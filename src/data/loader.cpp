@@ -37,7 +37,11 @@ class Windows {
  public:
   // `targets` is how many of them the windows cover at most.
   Windows(Dataset data, int64_t seq, int64_t vocab, int64_t targets)
-      : data_(std::move(data)), seq_(seq), vocab_(vocab), targets_(targets) {
+      : data_(std::move(data)),
+        seq_(seq),
+        vocab_(vocab),
+        targets_(targets),
+        spread_(data_.state().is_sample && targets < data_.tokens() - 1) {
     if (seq < 1) refuse("--seq is {}; it must be at least 1", seq);
     check_ids_if_small(data_, vocab);
     if (data_.examples() > 0) choose_examples();
@@ -80,15 +84,16 @@ class Windows {
 
   Extent extent_of(int64_t window) const {
     if (data_.examples() > 0) return examples_[window];
-    return {window * seq_, std::min(seq_, targets_ - window * seq_) + 1};
+    const int64_t place = spread_ ? window * ((data_.tokens() - 1) / seq_) / count() : window;
+    return {std::max(place, window) * seq_, std::min(seq_, targets_ - window * seq_) + 1};
   }
 
   void choose_examples() {
     int64_t cut = 0;
     int64_t dropped = 0;
     int64_t covered = 0;
-    for (const Example& example : data_.state().examples) {
-      if (covered >= targets_) break;
+    for (int64_t i = 0; i < data_.examples() && covered < targets_; ++i) {
+      const Example& example = data_.state().examples[spread_ ? permuted(i, data_.examples(), 0, 0) : i];
       if (example.prompt_length > seq_) {
         ++dropped;
         continue;
@@ -113,6 +118,7 @@ class Windows {
   int64_t seq_;
   int64_t vocab_;
   int64_t targets_;
+  bool spread_;  // over the data, where they cover only some of it
   std::vector<Extent> examples_;
 };
 

@@ -1,10 +1,9 @@
 #include "data/multiple_choice.h"
 
 #include <charconv>
-#include <nlohmann/json.hpp>
 
 #include "core/fail.h"
-#include "data/records.h"
+#include "data/json_records.h"
 #include "data/shard_format.h"
 #include "tokenizer/encoder.h"
 #include "tokenizer/llmc_bin.h"
@@ -64,8 +63,8 @@ std::vector<ChoiceItem> read_binary(Stream& stream, int64_t vocab) {
 }
 
 // The original has numbers and the hub's copy has strings.
-int label_of(const Json& value) {
-  const std::string text = value.is_string() ? value.get<std::string>() : dump_json(value);
+int label_of(const OrderedJson& value) {
+  const std::string text = value.is_string() ? value.get<std::string>() : value.dump();
   int label = -1;
   return std::from_chars(text.data(), text.data() + text.size(), label).ptr == text.data() + text.size() ? label : -1;
 }
@@ -75,14 +74,17 @@ std::vector<ChoiceItem> read_lines(const StreamPtr& stream, const Tokenizer& tok
   std::vector<ChoiceItem> items;
   BlockReader reader(stream, Content::json_lines, tokenizer);
   for (Block block; reader.next(block);) {
-    for_each_object(block, [&](Json& object, const std::string& where) {
+    const auto wanted = [](std::string_view key) { return key == "ctx" || key == "endings" || key == "label"; };
+    for_each_object(block, wanted, [&](Fields& fields) {
       ChoiceItem item;
       if (const auto begin = tokenizer.begin_of_text()) item.context.push_back(*begin);
-      encoder.encode(take_string(field_of(object, "ctx", where), "ctx", where), Special::as_text, item.context);
-      for (Json& ending : field_of(object, "endings", where))
-        encoder.encode(" " + take_string(ending, "endings", where), Special::as_text, item.endings.emplace_back());
-      item.label = label_of(field_of(object, "label", where));
-      check(item, vocab, where);
+      encoder.encode(fields.take_string("ctx"), Special::as_text, item.context);
+      for (const OrderedJson& ending : fields.take_list("endings")) {
+        if (!ending.is_string()) refuse("{}: \"endings\" must be a list of strings; mend it", fields.where());
+        encoder.encode(" " + ending.get<std::string>(), Special::as_text, item.endings.emplace_back());
+      }
+      item.label = label_of(fields.take("label"));
+      check(item, vocab, fields.where());
       items.push_back(std::move(item));
     });
   }

@@ -5,11 +5,11 @@
 
 #include "core/fail.h"
 #include "data/encode.h"
+#include "data/parts.h"
 #include "data/shard.h"
 #include "data/shard_format.h"
 #include "data/split.h"
 #include "data/stored_tokenizer.h"
-#include "io/log.h"
 #include "platform/random_access_file.h"
 #include "tokenizer/encoder.h"
 
@@ -23,34 +23,34 @@ constexpr int64_t kCopyTokens = 1 << 16;
 // One part of the data, as numbered shards.
 class ShardWriter {
  public:
-  ShardWriter(fs::path folder, std::string part, int width, int64_t shard_tokens)
-      : folder_(std::move(folder)), part_(std::move(part)), width_(width), shard_tokens_(shard_tokens) {}
+  ShardWriter(fs::path folder, std::string part, int width, int64_t shard_tokens, fs::perms withheld)
+      : folder_(std::move(folder)),
+        part_(std::move(part)),
+        width_(width),
+        shard_tokens_(shard_tokens),
+        withheld_(withheld) {}
 
   int64_t tokens() const { return tokens_; }
 
   void write(std::span<const Token> ids) {
-    while (!ids.empty()) {
-      const ShardHeader before{width_, tokens_ % shard_tokens_};
-      const int64_t count = std::min<int64_t>(std::ssize(ids), shard_tokens_ - before.tokens);
-      if (!file_ || before.tokens == 0) file_.emplace(path_of(tokens_ / shard_tokens_), Mode::update);
-      pack_ids(ids.first(count), width_, bytes_);
-      file_->write_at(before.file_size(), bytes_.data(), std::ssize(bytes_));
-      tokens_ += count;
-      ids = ids.subspan(count);
-    }
+    pack_ids(ids, width_, bytes_);
+    append(bytes_);
   }
 
-  // The total is known only at the end, so that is when the last tokens can be held out.
-  void move_tail(int64_t count, ShardWriter& to) {
-    std::vector<Token> ids;
-    for (int64_t at = tokens_ - count; at < tokens_; at += std::ssize(ids)) {
-      const int64_t first = at % shard_tokens_;
-      ids.resize(std::min({kCopyTokens, tokens_ - at, shard_tokens_ - first}));
-      Shard::headless(path_of(at / shard_tokens_), width_, ShardHeader{width_, 0}.file_size())
-          .read(first, ids, INT32_MAX);
-      to.write(ids);
-    }
-    tokens_ -= count;
+  // What has been written so far, while it has no headers.
+  Dataset written(const Tokenizer& tokenizer) const {
+    std::vector<Shard> shards;
+    for (int64_t index = 0; index * shard_tokens_ < tokens_; ++index)
+      shards.push_back(Shard::headless(path_of(index), width_, offset_of(0)));
+    return make_dataset(std::move(shards), tokenizer);
+  }
+
+  // The total is known only at the end, so that is when tokens are held out. The rest close up in place.
+  void divide(const Division& division, ShardWriter& validation) {
+    for (const Range& range : division.validation) copy(range, validation);
+    tokens_ = division.train[0].end;
+    file_.reset();
+    for (const Range& range : std::span(division.train).subspan(1)) copy(range, *this);
   }
 
   // Gives each shard its header and its final length.
@@ -71,103 +71,103 @@ class ShardWriter {
 
  private:
   fs::path path_of(int64_t index) const { return folder_ / fmt::format("{}_{:06}.bin", part_, index); }
+  int64_t offset_of(int64_t token) const { return ShardHeader{width_, token % shard_tokens_}.file_size(); }
+  int64_t room_after(int64_t token) const { return (shard_tokens_ - token % shard_tokens_) * width_; }
+
+  void append(std::string_view bytes) {
+    while (!bytes.empty()) {
+      if (!file_ || tokens_ % shard_tokens_ == 0) {
+        file_.emplace(path_of(tokens_ / shard_tokens_), Mode::update);
+        fs::permissions(file_->path(), withheld_, fs::perm_options::remove);
+      }
+      const int64_t count = std::min(std::ssize(bytes), room_after(tokens_));
+      file_->write_at(offset_of(tokens_), bytes.data(), count);
+      tokens_ += count / width_;
+      bytes.remove_prefix(count);
+    }
+  }
+
+  void copy(Range range, ShardWriter& to) {
+    for (int64_t at = range.begin; at < range.end; at += std::ssize(bytes_) / width_) {
+      bytes_.resize(std::min(std::min(kCopyTokens, range.end - at) * width_, room_after(at)));
+      RandomAccessFile(path_of(at / shard_tokens_)).read_at(offset_of(at), bytes_.data(), std::ssize(bytes_));
+      to.append(bytes_);
+    }
+  }
 
   fs::path folder_;
   std::string part_;
   int width_;
   int64_t shard_tokens_;
+  fs::perms withheld_;
   int64_t tokens_ = 0;
   std::optional<RandomAccessFile> file_;
   std::string bytes_;
 };
 
-bool is_prepared_name(const fs::path& path) {
-  std::string name = path.filename();
+bool is_prepared_shard(std::string name) {
   std::ranges::replace_if(
       name, [](char c) { return c >= '0' && c <= '9'; }, '0');
   return name == "train_000000.bin" || name == "val_000000.bin";
 }
 
-// The shards that an earlier `prepare` left in `out`. Anything else that the new files would spoil is refused.
-std::vector<fs::path> earlier_shards(const fs::path& out, std::span<const DataFile> input, const Tokenizer& tokenizer) {
-  std::vector<fs::path> shards;
-  if (!fs::exists(out)) return shards;
-  if (!fs::is_directory(out)) refuse("--out {} is a file; give a folder", out.string());
-  const std::optional<Tokenizer> stored = Tokenizer::find_in(out);
-  for (const auto& entry : fs::directory_iterator(out)) {
-    const fs::path& path = entry.path();
-    if (stored && is_prepared_name(path)) {
-      shards.push_back(path);
-    } else if (path.extension() == ".bin" ? path.filename() != "tokenizer.bin" : path.filename() == "config.json") {
-      refuse("--out {} holds {}, which `prepare` did not write; give a folder without other shards or a model",
-             out.string(), path.filename().string());
-    }
+bool is_prepared_file(const std::string& name) { return is_prepared_shard(name) || is_tokenizer_file(name); }
+
+// They would be read together with the new ones, whatever their tokenizer.
+void refuse_other_shards(const fs::path& out) {
+  std::error_code absent;
+  for (const auto& entry : fs::directory_iterator(out, absent)) {
+    const std::string name = entry.path().filename();
+    if (name.ends_with(".bin") && !is_prepared_file(name))
+      refuse("--out {} holds {}, which `prepare` did not write; give a folder without other shards", out.string(),
+             name);
   }
-  if (stored && shards.empty() && stored->fingerprint() != tokenizer.fingerprint())
-    refuse("--out {} holds another tokenizer, which would be lost; give another folder", out.string());
-  for (const DataFile& file : input) {
-    if (file.content == Content::shard && !file.pipe && fs::equivalent(fs::absolute(file.path).parent_path(), out))
-      refuse("{} is both input and inside --out; give another folder", file.path.string());
-  }
-  return shards;
 }
 
-// A hidden folder inside `out`, whose files move up together.
-class Staging {
- public:
-  explicit Staging(const fs::path& out) : out_(out), folder_(out / ".preparing"), made_out_(!fs::exists(out)) {
-    make_folder(folder_);
-    if (!lock_.emplace(folder_ / ".lock", Mode::update).lock(false))
-      refuse("another `prepare` is writing to {}; wait for it, or give another --out", out.string());
-    for (const fs::path& left_by_a_killed_run : files()) fs::remove(left_by_a_killed_run);
-  }
-  Staging(const Staging&) = delete;
-  Staging& operator=(const Staging&) = delete;
-  ~Staging() {
-    std::error_code ignored;
-    fs::remove_all(folder_, ignored);
-    if (made_out_) fs::remove(out_, ignored);  // only if it is empty
-  }
+// Whether the tokenizer was loaded from `out`, and so is there already.
+bool has_the_tokenizer(const Destination& out, const Tokenizer& tokenizer) {
+  const auto is_there = [&](const fs::path& input) {
+    std::error_code absent;
+    return fs::equivalent(fs::is_directory(input) ? input : fs::absolute(input).parent_path(), out.path, absent);
+  };
+  const std::optional<Tokenizer> stored =
+      std::ranges::any_of(out.inputs, is_there) ? Tokenizer::find_in(out.path) : std::nullopt;
+  return stored && stored->fingerprint() == tokenizer.fingerprint();
+}
 
-  const fs::path& folder() const { return folder_; }
-
-  void publish(const std::vector<fs::path>& replaced) const {
-    for (const fs::path& path : replaced) fs::remove(path);
-    for (const char* name : {"tokenizer.json", "tokenizer.bin"}) {
-      if (!replaced.empty() && !fs::exists(folder_ / name)) fs::remove(out_ / name);
-    }
-    for (const fs::path& path : files()) rename_durably(path, out_ / path.filename());
+fs::perms withheld_by(const DataFiles& files) {
+  fs::perms withheld = fs::perms::none;
+  for (const DataFile& file : files) {
+    const fs::perms given = file.pipe ? fs::perms::all : fs::status(file.path).permissions();
+    if ((given & fs::perms::group_read) == fs::perms::none) withheld |= fs::perms::group_all;
+    if ((given & fs::perms::others_read) == fs::perms::none) withheld |= fs::perms::others_all;
   }
-
- private:
-  std::vector<fs::path> files() const {
-    std::vector<fs::path> paths{fs::directory_iterator(folder_), {}};
-    std::erase(paths, folder_ / ".lock");
-    std::ranges::sort(paths);  // the tokenizer comes before the shards
-    return paths;
-  }
-
-  fs::path out_;
-  fs::path folder_;
-  bool made_out_;
-  std::optional<RandomAccessFile> lock_;
-};
+  return withheld;
+}
 
 }  // namespace
 
-Prepared prepare(const DataOptions& options, const Tokenizer& given, const fs::path& out, int64_t shard_tokens) {
+Prepared prepare(DataOptions options, const Tokenizer& given, Destination out, int64_t shard_tokens) {
   check_val_fraction(options.val_fraction);
   if (shard_tokens < 1 || shard_tokens > INT32_MAX)
     refuse("--shard-tokens is {}; it must be from 1 to {}", shard_tokens, INT32_MAX);
-  std::vector<DataFile> files = list_data(options.data, options.raw);
+  options.out = out.path;
+  options.is_output = is_prepared_file;
+  const DataFiles files = list_data(options.data, options);
+  const DataFiles held_out = files_of(Part::validation, files);
+  const DataFiles training = training_files(files, held_out, options);
   check_stored_tokenizers(files, given);
   const Tokenizer tokenizer = ready_to_encode(files, given);
-  const std::vector<fs::path> earlier = earlier_shards(out, files, tokenizer);
 
-  const Staging staging(out);
+  refuse_other_shards(out.path);
+  const bool keeps_tokenizer = has_the_tokenizer(out, tokenizer);
+  if (keeps_tokenizer) out.inputs.clear();
+  for (const DataFile& file : files) out.inputs.push_back(file.path);
+  Output output("shards", out, keeps_tokenizer ? Output::Claims(is_prepared_shard) : is_prepared_file);
+
   const int width = tokenizer.size() > 65536 ? 4 : 2;
-  ShardWriter train(staging.folder(), "train", width, shard_tokens);
-  ShardWriter validation(staging.folder(), "val", width, shard_tokens);
+  ShardWriter train(output.staged(), "train", width, shard_tokens, withheld_by(files));
+  ShardWriter validation(output.staged(), "val", width, shard_tokens, withheld_by(files));
   const auto encode_to = [&](ShardWriter& writer, std::span<const DataFile> part) {
     return encode_files(part, options, tokenizer, [&](std::span<const Token> ids, bool of_examples) {
       if (of_examples)
@@ -176,21 +176,21 @@ Prepared prepare(const DataOptions& options, const Tokenizer& given, const fs::p
       writer.write(ids);
     });
   };
-  const auto held_out = std::ranges::stable_partition(files, std::logical_not(), &DataFile::validation);
-  Tally tally = encode_to(train, {files.begin(), held_out.begin()});
+  auto [tally, file_ends] = encode_to(train, training);
   if (tally.tokens == 0) refuse("{} holds no training text; give data with some text in it", options.data[0]);
+  const Tokenizer stored = tokenizer_after(tally, tokenizer, options);
   if (held_out.empty()) {
-    train.move_tail(held_out_tokens(tally.tokens, options.val_fraction), validation);
+    const std::optional<Token> boundary = document_boundary(tokenizer, options);
+    train.divide(hold_out(train.written(tokenizer), file_ends, options.val_fraction, boundary), validation);
   } else {
-    tally += encode_to(validation, held_out);
+    tally += encode_to(validation, held_out).tally;
   }
   warn_of_lacking_bytes(tokenizer, tally.lacking_bytes);
 
   train.finish();
   validation.finish();
-  tokenizer.save(staging.folder());
-  if (!earlier.empty()) notice("replacing the {} earlier shard(s) in {}", earlier.size(), out.string());
-  staging.publish(earlier);
+  if (!keeps_tokenizer) stored.save(output.staged());
+  output.commit();
   return {tally.documents, tally.tokens, validation.tokens(), tally.bytes};
 }
 

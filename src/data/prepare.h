@@ -3,7 +3,9 @@
 
 #include <cstdint>
 
-#include "data/corpus.h"
+#include "data/options.h"
+#include "io/output.h"
+#include "tokenizer/tokenizer.h"
 
 namespace lmsmith {
 
@@ -16,9 +18,8 @@ struct Prepared {
 
 constexpr int64_t kShardTokens = 100'000'000;
 
-// Leaves train_000000.bin, ..., val_000000.bin, ... and the tokenizer in `out`. Shards from an earlier call are
-// replaced, but only once the new ones are whole; a failure leaves `out` as it was.
-Prepared prepare(const DataOptions& options, const Tokenizer& tokenizer, const fs::path& out,
-                 int64_t shard_tokens = kShardTokens);
+// Leaves train_000000.bin, ..., val_000000.bin, ... and the tokenizer in `out`. They replace those of an earlier
+// call all at once, and are no more readable than the data. The data need not be among `out.inputs`.
+Prepared prepare(DataOptions options, const Tokenizer& tokenizer, Destination out, int64_t shard_tokens = kShardTokens);
 
 }  // namespace lmsmith

@@ -1,103 +1,322 @@
 #include "data/records.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
 #include "core/fail.h"
 #include "core/text.h"
+#include "data/json_records.h"
 
 namespace lmsmith {
 namespace {
 
-std::string keys_of(const Json& object) {
-  std::string keys;
-  for (const auto& item : object.items()) keys += (keys.empty() ? "" : ", ") + dump_json(item.key());
-  return keys.empty() ? "none" : keys.substr(0, 300);
+using Names = std::initializer_list<std::string_view>;
+
+// Where formats differ only in what they call a thing, the first name is ours.
+const Names kChatKeys = {"messages", "conversations", "conversation"};
+const Names kSystemKeys = {"system", "system_prompt"};
+const Names kInputKeys = {"input", "context"};
+const Names kOutputKeys = {"output", "response"};
+const Names kLabelKeys = {"label", "kto_tag"};
+// These say what to learn, and not every shape of record has a place for them.
+const Names kContentKeys = {
+    "completion", "instruction", "history",         "tools",           "functions",           "documents",
+    "chosen",     "rejected",    "image",           "images",          "rejected_response",   "videos",
+    "audios",     "loss_mask",   "completion_mask", "assistant_masks", "chat_template_kwargs"};
+const Names kOtherKeys = {"text", "prompt", "weight"};
+
+// A message's own say in whether it is learnt: OpenAI's, Axolotl's and ms-swift's.
+const Names kWeightKeys = {"weight", "train", "training", "train_turn", "loss", "loss_scale", "loss_mask"};
+const Names kSpanWeightKeys = {"train_detail", "training_detail"};
+
+struct Role {
+  std::string_view name;
+  Names aliases;
+};
+const Names kSystemRoles = {"system", "developer"};
+const Names kUserRoles = {"user", "human"};
+const Names kAssistantRoles = {"assistant", "gpt", "chatgpt", "model", "bot", "function_call"};
+const Names kToolRoles = {"tool", "function", "observation", "function_response", "ipython"};
+const Role kRoles[] = {
+    {"system", kSystemRoles}, {"user", kUserRoles}, {"assistant", kAssistantRoles}, {"tool", kToolRoles}};
+
+bool is_among(Names names, std::string_view name) { return std::ranges::find(names, name) != names.end(); }
+
+// The first of the keys that has content, or else the first that is there, or else the first.
+std::string_view key_among(const Fields& fields, Names keys) {
+  const auto* key = std::ranges::find_if(keys, [&](auto name) { return fields.has_content(name); });
+  if (key == keys.end()) key = std::ranges::find_if(keys, [&](auto name) { return fields.has(name); });
+  return key == keys.end() ? *keys.begin() : *key;
 }
 
-std::string kind_of(const Json& value) {
-  if (value.is_null()) return "null";
-  return fmt::format("{} {}", value.is_structured() ? "an" : "a", value.type_name());
+std::string take_optional(Fields& fields, Names keys) {
+  const std::string_view key = key_among(fields, keys);
+  return fields.has_content(key) ? fields.take_string(key) : "";
 }
 
-std::string take_field(Json& object, const std::string& key, const std::string& where) {
-  return take_string(field_of(object, key, where), key, where);
+// A table's cell spells a list out.
+bool holds_list(const Fields& fields, std::string_view key) {
+  const OrderedJson& value = fields.peek(key);
+  return value.is_string() ? value.get_ref<const std::string&>().starts_with("[{") : value.is_array() && !value.empty();
 }
 
-std::vector<ChatMessage> take_messages(Json& list, const std::string& where) {
-  if (!list.is_array()) refuse("{}: \"messages\" is {}, not a list; mend the line", where, kind_of(list));
-  std::vector<ChatMessage> messages;
-  for (Json& entry : list) {
-    const std::string place = fmt::format("{}, message {}", where, messages.size() + 1);
-    if (!entry.is_object())
-      refuse("{} is {}, not an object with a role and content; mend the line", place, kind_of(entry));
-    const std::string role = take_field(entry, "role", place);
-    if (role != "system" && role != "user" && role != "assistant" && role != "tool")
-      refuse("{} has the role {}; use system, user, assistant or tool", place, dump_json(role));
-    messages.push_back({role, take_field(entry, "content", place)});
+std::string spelling_of(const OrderedJson& value) {
+  return lower_case(trimmed(value.is_string() ? value.get<std::string>() : value.dump()));
+}
+
+// Empty if the field is.
+std::optional<bool> take_weight(Fields& fields, std::string_view key) {
+  if (!fields.has_content(key)) return std::nullopt;
+  const std::string weight = spelling_of(fields.take(key));
+  if (is_among({"0", "0.0", "false"}, weight)) return false;
+  if (is_among({"1", "1.0", "true"}, weight)) return true;
+  refuse("{}: \"{}\" is {}, but the loss counts a token fully or not at all; write 0 or 1, or rename the field",
+         fields.where(), key, weight.substr(0, 40));
+}
+
+// Any other label is a category, which says nothing of what to learn.
+bool take_label(Fields& record) {
+  const std::string_view key = key_among(record, kLabelKeys);
+  const std::string label = spelling_of(record.take(key));
+  if (label == "0" || label == "0.0")
+    refuse("{}: \"{}\" is 0, which may mark a bad answer or a category; write false for the one, or rename the field",
+           record.where(), key);
+  return label != "false";
+}
+
+std::string take_content(Fields& message, std::string_view key) {
+  if (!message.peek(key).is_array()) return message.take_string(key);
+  std::string text;
+  for (OrderedJson& entry : message.take(key)) {
+    Fields part(entry.is_string() ? OrderedJson{{"text", entry}} : std::move(entry),
+                "a content part of " + message.where());
+    if (const std::string type = take_optional(part, {"type"});
+        !is_among({"", "text", "input_text", "output_text"}, type))
+      refuse("{} has the type \"{}\", and only text can be trained on; remove the record", part.where(), type);
+    text += part.take_string("text");
   }
-  if (std::ranges::count(messages, "assistant", &ChatMessage::role) == 0)
-    refuse("{}: no message has the role \"assistant\", so there is nothing to train on; mend or remove the line",
-           where);
-  return messages;
+  return text;
 }
+
+// In OpenAI's present form, which is the one that templates know.
+OrderedJson as_functions(const OrderedJson& functions) {
+  OrderedJson list = OrderedJson::array();
+  for (const OrderedJson& function : functions) list.push_back({{"type", "function"}, {"function", function}});
+  return list;
+}
+
+ChatMessage take_message(Fields& fields) {
+  const std::string given_role = lower_case(trimmed(fields.take_string(key_among(fields, {"role", "from"}))));
+  const Role* role = std::ranges::find_if(kRoles, [&](const Role& r) { return is_among(r.aliases, given_role); });
+  if (role == std::end(kRoles))
+    refuse("{} has the role \"{}\"; use system, user, assistant or tool", fields.where(), given_role.substr(0, 40));
+  ChatMessage message{.role = std::string(role->name)};
+
+  std::string_view content = key_among(fields, {"content", "value", "refusal"});
+  OrderedJson calls;
+  if (given_role == "function_call") {  // ShareGPT's, whose value is the call
+    calls = as_functions(holds_list(fields, content) ? fields.take_list(content)
+                                                     : OrderedJson::array({fields.take_object(content)}));
+  } else if (fields.has_content("function_call")) {
+    calls = as_functions(OrderedJson::array({fields.take_object("function_call")}));
+  } else if (fields.has_content("tool_calls")) {
+    calls = fields.take_list("tool_calls");
+  }
+  if (calls.empty() || fields.has(content)) message.content = take_content(fields, content);
+
+  for (const std::string_view key : kWeightKeys) {
+    const std::optional<bool> weight = take_weight(fields, key);
+    if (weight == true && message.role != "assistant")
+      refuse("{}: \"{}\" asks to learn a {} message, but the loss counts only the assistant's; remove the field",
+             fields.where(), key, message.role);
+    message.counted = message.counted && weight != false;
+  }
+  if (take_weight(fields, "masked") == true) message.counted = false;  // torchtune's
+  if (const std::string_view key = key_among(fields, kSpanWeightKeys); fields.has_content(key))
+    refuse("{}: \"{}\" weights parts of a message, which cannot be done; remove the field", fields.where(), key);
+
+  OrderedJson rest = fields.take_rest();
+  if (!calls.empty()) rest["tool_calls"] = std::move(calls);
+  if (!rest.empty()) message.fields = rest.dump();
+  return message;
+}
+
+class RecordReader {
+ public:
+  RecordReader(Fields& fields, const DataOptions& options) : fields_(fields), options_(options) {}
+
+  Record read() {
+    record_.where = fields_.where();
+    options_.version == 1 ? read_as_version_1() : read_any_shape();
+    if (record_.kind == Record::Kind::conversation &&
+        std::ranges::count(record_.messages, "assistant", &ChatMessage::role) == 0)
+      refuse("{}: no message has the role \"assistant\", so there is nothing to train on; mend or remove it",
+             record_.where);
+    return std::move(record_);
+  }
+
+ private:
+  void read_any_shape() {
+    const std::string& chosen = options_.text_field;
+    if (!chosen.empty() && !fields_.peek(chosen).is_array()) return read_document(chosen);
+    if (!chosen.empty()) {
+      add_messages(chosen);
+      return finish_example();
+    }
+    // A "text" beside an example is usually that example, laid out for some other model.
+    const bool has_text = fields_.has("text");
+    const auto has_answer = [&](auto key) { return has_text ? fields_.has_content(key) : fields_.has_key(key); };
+    const std::string_view chat = key_among(fields_, kChatKeys);
+    if (has_text ? holds_list(fields_, chat) : fields_.has_content(chat)) {
+      add_messages(chat);
+    } else if (fields_.has("prompt") && has_answer("completion")) {
+      read_completion();
+    } else if (fields_.has("instruction") && has_answer(key_among(fields_, kOutputKeys))) {
+      read_alpaca();
+    } else if (!has_text && fields_.has("chosen")) {
+      refuse("{} is a preference pair, which cannot be trained on; write the chosen answer as \"messages\"",
+             record_.where);
+    } else {
+      if (take_weight(fields_, "weight") == false)
+        refuse("{}: \"weight\" is 0 on a document; remove it, or pass --text-field text to read it", record_.where);
+      return read_document("text");
+    }
+    finish_example();
+    refuse_leftovers();
+  }
+
+  void read_as_version_1() {
+    if (!options_.text_field.empty() && options_.text_field != "text") return read_document(options_.text_field);
+    if (fields_.has("text")) return read_document("text");
+    if (!fields_.has("messages")) return read_completion();
+    for_each_message("messages", [&](Fields& message) {
+      add({message.take_string("role"), message.take_string("content")});
+    });
+  }
+
+  void read_document(std::string_view key) {
+    if (!fields_.has_key(key))
+      refuse("{} has no field \"{}\" (its keys: {}); pick one with --text-field, or write {}", record_.where, key,
+             fields_.keys(), kRecordShapes);
+    record_.text = fields_.take_string(key);
+  }
+
+  void read_completion() {
+    if (!fields_.peek("prompt").is_array() && !fields_.peek("completion").is_array()) {
+      record_.kind = Record::Kind::completion;
+      record_.text = fields_.take_string("prompt");
+      record_.completion = fields_.take_string("completion");
+      return;
+    }
+    add_turns("prompt", "user");
+    for (ChatMessage& message : record_.messages) message.counted = false;
+    add_turns("completion", "assistant");
+  }
+
+  void read_alpaca() {
+    if (fields_.has_content("history")) {
+      for (const OrderedJson& turn : fields_.take_list("history")) {
+        if (!turn.is_array() || turn.size() != 2 || !turn[0].is_string() || !turn[1].is_string())
+          refuse("{}: \"history\" must be a list of [instruction, output] pairs; mend or remove it", record_.where);
+        add({"user", turn[0]});
+        add({"assistant", turn[1]});
+      }
+    }
+    const std::string instruction = fields_.take_string("instruction");
+    const std::string input = take_optional(fields_, kInputKeys);
+    add({"user", instruction + (instruction.empty() || input.empty() ? "" : "\n\n") + input});
+    add({"assistant", fields_.take_string(key_among(fields_, kOutputKeys))});
+  }
+
+  // What stands beside the messages.
+  void finish_example() {
+    record_.counted = take_label(fields_);
+    if (take_weight(fields_, "weight") == false) record_.counted = false;
+    if (record_.kind != Record::Kind::conversation) return;
+    std::vector<ChatMessage>& messages = record_.messages;
+    if (const std::string system = take_optional(fields_, kSystemKeys); !system.empty()) {
+      if (messages.empty() || messages[0].role != "system") messages.insert(messages.begin(), {"system", system});
+      if (messages[0].content != system)
+        refuse("{} has both a \"system\" field and another system message; keep one of them", record_.where);
+    }
+    OrderedJson tools;
+    if (fields_.has_content("tools")) tools = fields_.take_list("tools");
+    if (tools.empty() && fields_.has_content("functions")) tools = as_functions(fields_.take_list("functions"));
+    if (!tools.empty()) record_.tools = tools.dump();
+    if (fields_.has_content("chat_template_kwargs"))
+      record_.variables = fields_.take_object("chat_template_kwargs").dump();
+  }
+
+  // Datasets often repeat a part of the example under another name, and leaving that out loses nothing.
+  void refuse_leftovers() {
+    for (const Names keys : {kChatKeys, kSystemKeys, kInputKeys, kOutputKeys, kContentKeys}) {
+      for (const std::string_view key : keys) {
+        if (!fields_.has_content(key) || (fields_.peek(key).is_string() && says(fields_.take_string(key)))) continue;
+        refuse(
+            "{} has the field \"{}\", for which an example of its kind has no place; remove the field, write it into "
+            "the example, or read one field alone with --text-field",
+            record_.where, key);
+      }
+    }
+  }
+
+  bool says(std::string_view text) const {
+    const auto has_it = [&](std::string_view part) { return part.find(trimmed(text)) != std::string_view::npos; };
+    return has_it(record_.text) || has_it(record_.completion) ||
+           std::ranges::any_of(record_.messages, has_it, &ChatMessage::content);
+  }
+
+  void for_each_message(std::string_view key, const std::function<void(Fields&)>& visit) {
+    record_.kind = Record::Kind::conversation;
+    for (OrderedJson& entry : fields_.take_list(key)) {
+      Fields message(std::move(entry), fmt::format("{}, message {}", record_.where, record_.messages.size() + 1));
+      visit(message);
+    }
+  }
+
+  void add_messages(std::string_view key) {
+    for_each_message(key, [&](Fields& message) { add(take_message(message)); });
+  }
+
+  // A list of messages, or the text of one.
+  void add_turns(std::string_view key, const char* role) {
+    fields_.peek(key).is_array() ? add_messages(key) : add({role, fields_.take_string(key)});
+  }
+
+  void add(ChatMessage message) {
+    record_.kind = Record::Kind::conversation;
+    record_.messages.push_back(std::move(message));
+  }
+
+  Fields& fields_;
+  const DataOptions& options_;
+  Record record_;
+};
 
 }  // namespace
 
-void for_each_object(const Block& block, const std::function<void(Json&, const std::string&)>& visit) {
-  std::string_view rest = block.bytes;
-  for (int64_t number = block.first_line; !rest.empty(); ++number) {
-    const std::string_view line = rest.substr(0, rest.find('\n'));
-    rest.remove_prefix(std::min(line.size() + 1, rest.size()));
-    if (trimmed(line).empty()) continue;
-    const std::string where = fmt::format("{} line {}", block.source, number);
-    if (line.starts_with('[')) refuse("{} opens a list; write one object a line, as `jq -c '.[]'` does", where);
-    // The parser would take a NUL for the end, and pass over whatever follows it.
-    if (line.find('\0') != std::string_view::npos)
-      refuse("{}: not valid JSON (it has a NUL byte); mend or remove it", where);
-    if (contains(line, "}\r{")) refuse("{} has records parted by CR alone; convert it with `tr '\\r' '\\n'`", where);
-    Json object = parse_json(line, where);
-    if (!object.is_object()) refuse("{} is {}, not a JSON object; write one object a line", where, kind_of(object));
-    visit(object, where);
-  }
+void for_each_record(const Block& block, const DataOptions& options, const std::function<void(const Record&)>& visit) {
+  const auto wanted = [&](std::string_view key) {
+    if (options.version > 1) return is_record_field(key, options);
+    return key == options.text_field || is_among({"text", "messages", "prompt", "completion"}, key);
+  };
+  for_each_object(block, wanted, [&](Fields& fields) { visit(RecordReader(fields, options).read()); });
 }
 
-Json& field_of(Json& object, const std::string& key, const std::string& where) {
-  const auto found = object.find(key);
-  if (found == object.end())
-    refuse("{} has no field \"{}\" (its keys: {}); mend the line", where, key, keys_of(object));
-  return *found;
+bool is_record_field(std::string_view name, const DataOptions& options) {
+  const std::string key = lower_case(name);
+  const auto has_it = [&](Names keys) { return is_among(keys, key); };
+  return (!key.empty() && key == lower_case(options.text_field)) ||
+         std::ranges::any_of(
+             std::array{kOtherKeys, kChatKeys, kSystemKeys, kInputKeys, kOutputKeys, kLabelKeys, kContentKeys}, has_it);
 }
 
-std::string take_string(Json& value, const std::string& what, const std::string& where) {
-  if (!value.is_string())
-    refuse("{}: \"{}\" is {}, not a string; mend or remove the line", where, what, kind_of(value));
-  return std::move(value.get_ref<std::string&>());
-}
-
-void for_each_record(const Block& block, const std::string& text_field,
-                     const std::function<void(const Record&)>& visit) {
-  const bool field_was_chosen = text_field != DataOptions().text_field;
-  for_each_object(block, [&](Json& object, const std::string& where) {
-    Record record{.where = where};
-    if (object.contains(text_field)) {
-      record.text = take_field(object, text_field, where);
-    } else if (!field_was_chosen && object.contains("messages")) {
-      record.kind = Record::Kind::conversation;
-      record.messages = take_messages(object["messages"], where);
-    } else if (!field_was_chosen && (object.contains("prompt") || object.contains("completion"))) {
-      record.kind = Record::Kind::completion;
-      record.text = take_field(object, "prompt", where);
-      record.completion = take_field(object, "completion", where);
-    } else {
-      refuse(
-          "{} has no field \"{}\" (its keys: {}); pick one with --text-field, or for fine-tuning write \"messages\", "
-          "or "
-          "\"prompt\" and \"completion\"",
-          where, text_field, keys_of(object));
-    }
-    visit(record);
-  });
+bool names_a_record(std::span<const std::string> names, const DataOptions& options) {
+  const auto has = [&](Names keys) {
+    return std::ranges::any_of(names, [&](const std::string& name) { return is_among(keys, lower_case(name)); });
+  };
+  if (!options.text_field.empty()) return has({lower_case(options.text_field)});
+  return has({"text"}) || has(kChatKeys) || (has({"prompt"}) && has({"completion"})) ||
+         (has({"instruction"}) && has(kOutputKeys));
 }
 
 }  // namespace lmsmith

@@ -1,22 +1,15 @@
-// What a line of JSON Lines holds.
+// What a record says to learn: a document, a prompt with its completion, or a conversation.
 #pragma once
 
 #include <cstdint>
 #include <functional>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "data/blocks.h"
-#include "io/json.h"
 
 namespace lmsmith {
-
-// Calls `visit` with the object on each line that is not blank, and with its place, such as "a.jsonl line 3".
-void for_each_object(const Block& block, const std::function<void(Json& object, const std::string& where)>& visit);
-
-// Both refuse what is missing or of another type. The string is moved out.
-Json& field_of(Json& object, const std::string& key, const std::string& where);
-std::string take_string(Json& value, const std::string& what, const std::string& where);
 
 struct Record {
   enum class Kind : uint8_t { document, completion, conversation };
@@ -25,11 +18,18 @@ struct Record {
   std::string text;  // a document, or a prompt
   std::string completion;
   std::vector<ChatMessage> messages;
+  std::string tools, variables;  // as in `Conversation`
+  bool counted = true;           // false for an example that is marked as one not to learn from
   std::string where;
 };
 
-// A line with the `text_field` is a document; else it needs `messages`, or `prompt` and `completion`.
-void for_each_record(const Block& block, const std::string& text_field,
-                     const std::function<void(const Record&)>& visit);
+// Every field that says what to learn is honoured or refused.
+void for_each_record(const Block& block, const DataOptions& options, const std::function<void(const Record&)>& visit);
+
+// For tables: whether a column is read, and whether these columns are enough for a record.
+bool is_record_field(std::string_view name, const DataOptions& options);
+bool names_a_record(std::span<const std::string> names, const DataOptions& options);
+constexpr const char* kRecordShapes =
+    R"("text", "messages", "conversations", "prompt" and "completion", or "instruction" and "output")";
 
 }  // namespace lmsmith

@@ -4,6 +4,8 @@
 #include <cstring>
 
 #include "core/fail.h"
+#include "core/hash.h"
+#include "core/portable.h"
 #include "data/shard_format.h"
 #include "platform/random_access_file.h"
 #include "tokenizer/llmc_bin.h"
@@ -111,6 +113,19 @@ Shard Shard::headless(const fs::path& path, int width, int64_t offset) {
   shard.size_ = std::max<int64_t>(shard.file_->size() - offset, 0) / width;
   shard.width_ = width;
   return shard;
+}
+
+std::string Shard::stamp() const { return fmt::format("{} {}", fs::absolute(path_).string(), file_->stamp()); }
+
+uint64_t Shard::checksum() const {
+  uint64_t hash = 0;
+  std::string bytes;
+  for (int64_t at = 0; at < size_ * width_; at += kMiB) {
+    bytes.resize(std::min(kMiB, size_ * width_ - at));
+    file_->read_at(offset_ + at, bytes.data(), std::ssize(bytes));
+    hash = hash_bytes(bytes, hash);
+  }
+  return hash;
 }
 
 void Shard::read(int64_t first, std::span<Token> out, int64_t vocab) const {

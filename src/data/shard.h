@@ -25,6 +25,9 @@ class Shard {
 
   int64_t size() const { return size_; }  // in tokens
 
+  std::string stamp() const;  // changes whenever the file does
+  uint64_t checksum() const;  // of the tokens, which it reads
+
   // Tokens from `first` on. An id of `vocab` or more is an InputError that names the file, the offset and the id.
   void read(int64_t first, std::span<Token> out, int64_t vocab) const;
   // Asks the system to fetch these tokens from the disk, and returns at once.

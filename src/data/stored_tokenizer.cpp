@@ -27,13 +27,19 @@ bool has_meaning(const Tokenizer& tokenizer) {
 
 }  // namespace
 
+bool is_tokenizer_file(const fs::path& path) {
+  const fs::path name = path.filename();
+  return name == "tokenizer.json" || name == "tokenizer_config.json" || name == "tokenizer.bin" ||
+         name == "chat_template.jinja";
+}
+
 std::optional<Tokenizer> tokenizer_of_shards(std::span<const DataFile> files) {
   for (const fs::path& folder : shard_folders(files)) {
     if (auto stored = Tokenizer::find_in(folder)) return stored;
   }
   for (const DataFile& file : files) {
     if (file.content != Content::shard) continue;
-    const StreamPtr stream = file.open(false);
+    const StreamPtr stream = file.open({});
     const bool wide = ShardHeader::parse(stream->peek(BinHeader::kBytes), stream->name()).width == 4;
     return wide ? Tokenizer::ids_only(kLlama3Size, kLlama3Delimiter) : Tokenizer::gpt2_ids();
   }

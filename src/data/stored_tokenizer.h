@@ -9,6 +9,8 @@
 
 namespace lmsmith {
 
+bool is_tokenizer_file(const fs::path& path);
+
 // As `implied_tokenizer`.
 std::optional<Tokenizer> tokenizer_of_shards(std::span<const DataFile> files);
 

@@ -2,6 +2,7 @@
 
 #include "core/fail.h"
 #include "data/blocks.h"
+#include "data/parts.h"
 #include "data/records.h"
 #include "tokenizer/state.h"
 
@@ -18,7 +19,7 @@ class CountingWorker : public BlockWorker {
       add(block.bytes);
       return;
     }
-    for_each_record(block, options_.text_field, [&](const Record& record) {
+    for_each_record(block, options_, [&](const Record& record) {
       add(record.text);
       add(record.completion);
       for (const ChatMessage& message : record.messages) add(message.content);
@@ -45,8 +46,9 @@ class CountingWorker : public BlockWorker {
 
 }  // namespace
 
-Tokenizer train_tokenizer(const DataOptions& options, const BpeTrainer& trainer) {
-  const std::vector<DataFile> files = list_data(options.data, options.raw);
+Tokenizer train_tokenizer(DataOptions options, const BpeTrainer& trainer) {
+  options.val_fraction = 0;
+  const DataFiles files = training_files(list_data(options.data, options), {}, options);
   for (const DataFile& file : files) {
     if (file.content == Content::shard) refuse("{} holds tokens, not text; give the text itself", file.path.string());
   }

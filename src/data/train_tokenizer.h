@@ -1,12 +1,12 @@
 // Learning a tokenizer from data files.
 #pragma once
 
-#include "data/corpus.h"
+#include "data/options.h"
 #include "tokenizer/trainer.h"
 
 namespace lmsmith {
 
 // From `options.data`: its documents, and the text of its fine-tuning examples.
-Tokenizer train_tokenizer(const DataOptions& options, const BpeTrainer& trainer);
+Tokenizer train_tokenizer(DataOptions options, const BpeTrainer& trainer);
 
 }  // namespace lmsmith

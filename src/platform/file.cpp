@@ -1,7 +1,6 @@
 #include "platform/descriptors.h"
 
 #include <fcntl.h>
-#include <glob.h>
 #include <poll.h>
 #include <sys/file.h>
 #include <sys/mman.h>
@@ -176,15 +175,6 @@ bool RandomAccessFile::lock(bool wait) {
     if (errno != EINTR) return errno != EWOULDBLOCK;  // a file system without locks is no reason to stop
   }
   return true;
-}
-
-std::vector<fs::path> expand_glob(const std::string& pattern) {
-  glob_t found{};
-  glob(pattern.c_str(), GLOB_NOSORT | GLOB_BRACE | GLOB_TILDE, nullptr, &found);
-  std::vector<fs::path> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
-  globfree(&found);
-  std::sort(paths.begin(), paths.end());
-  return paths;
 }
 
 std::string read_file(const fs::path& path) { return std::string(MappedFile(path).bytes()); }

@@ -40,7 +40,4 @@ class RandomAccessFile {
   int descriptor_;
 };
 
-// What a shell would make of the pattern.
-std::vector<fs::path> expand_glob(const std::string& pattern);
-
 }  // namespace lmsmith

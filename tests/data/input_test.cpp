@@ -73,6 +73,18 @@ TEST_F(Input, GivesTheSameTokensHoweverRecordsAreSaved) {
       {"little.ndjson", utf16(wide)},
       {"big.json", utf16(wide, true)},
       {"nameless", both},
+      {"list.json", "[" + first + "," + second + "]"},
+      {"list.jsonl", "[\r\n " + first + ",\r\n" + second + "\r\n]\r\n"},
+      {"nameless list", "[\n  {\n" + first.substr(1) + "," + second + "]"},
+      {"nameless objects", "{\n" + first.substr(1) + second},
+      {"pandas.jsonl", R"({"a": NaN, "b": [-Infinity, "\"NaN"], "text": "é 🙂"})"
+                       "\n" +
+                           second},
+      {"one column.csv", "text\né 🙂\n\"two\r\n\""},
+      {"excel.csv", "\xEF\xBB\xBFsep=;\r\nMy data;\r\n;\r\nId; Text \r\n1,5;é 🙂\r\n;\r\n2;\"two\r\n\"\r\n"},
+      {"joined.tsv", "text\tsize\né 🙂\t5\"\ntext\tsize\n\"two\r\n\"\t\n"},
+      {"wide.tsv", utf16(u"id\ttext\r1\té 🙂\r2\t\"two\r\n\"\r")},
+      {"nameless table", "id,text\n1,é 🙂\n2,\"two\r\n\"\n"},
       {"members.jsonl.gz", gzip(first) + gzip(second) + "\0\0"s},
       {"frames.jsonl.zst", zstd(first) + zstd(second)},
       {"wide.GZ", gzip(utf16(wide))},
@@ -90,6 +102,8 @@ TEST_F(Input, GivesTheSameTokensHoweverRecordsAreSaved) {
 TEST_F(Input, TakesTextByteForByte) {
   const std::string text = "{\"a\": 1}\r\n" + std::string(90, 'x') + "\xFF\0 and the rest\xEF\xBB\xBF\r"s;
   EXPECT_EQ(text_of(open("a.txt", text)), text);
+  for (const char* prose : {"image, text, and sound\n", "[a note] on {things}", "text\nis all"})
+    EXPECT_EQ(text_of(open("nameless", prose)), prose);
   EXPECT_EQ(text_of(open("a.txt", "\xEF\xBB\xBF" + text)), text);
   for (const std::string& bytes : {"\xEF\xBB\xBF" + text, utf16(u"abc"), "PAR1" + text})
     EXPECT_EQ(text_of(open("a.parquet", bytes, {.raw = true})), bytes);
@@ -137,7 +151,7 @@ TEST_F(Input, NamesTheFileThePlaceAndTheCause) {
       {"a.jsonl", two + R"({"text": null})", "line 3", "null"},
       {"a.jsonl", two + R"({"text": {}})", "line 3", "an object"},
       {"a.jsonl", two + "1", "line 3", "not a JSON object"},
-      {"a.jsonl", "[\n" + two + "]", "line 1", "jq"},
+      {"a.jsonl", two + "[]", "line 3", "a list"},
       {"a.jsonl", "{}\r{}\r", "line 1", "CR alone"},
       {"a.jsonl", many + "{\"text\": \"a\n" + many + "?", "line 40001", "not valid JSON"},
       {"a.jsonl", many + "{\"text\": \"a\"}\0{}"s, "line 40001", "NUL"},
@@ -146,9 +160,20 @@ TEST_F(Input, NamesTheFileThePlaceAndTheCause) {
       {"a.jsonl", two + R"({"prompt": "a", "completion": "b"})", "line 3", "mixed"},
       {"a.jsonl", R"({"prompt": "a"})", "line 1", "\"completion\""},
       {"a.jsonl", R"({"messages": [{"role": "user", "content": "a"}]})", "line 1", "assistant"},
-      {"a.jsonl", R"({"messages": [{"role": "gpt", "content": "a"}]})", "message 1", "gpt"},
+      {"a.jsonl", R"({"messages": [{"role": "narrator", "content": "a"}]})", "message 1", "narrator"},
       {"a.jsonl", "\n \n", "no text", ""},
-      {"a.json", R"([{"text": "a"}])", "one object a line", "jq"},
+      {"a.json", R"([{"text": "a"}, {"text": 1}])", "item 2", "a number"},
+      {"a.json", R"([{"text": "a"}, {"text": "b"} {"text": "c"}])", "item 2", "not valid JSON"},
+      {"a.json", R"([{"text": "a"}, {"text": "b"})", "truncated", "byte 29"},
+      {"a.json", R"(["a", "b"])", "item 1", "a string"},
+      {"a.csv", "question,answer\na,b\n", "question,answer", "--text-field"},
+      {"a.csv", "id,text\r\n1,a\r\n\r\n2,b,c\r\n", "row 4", "3 cells"},
+      {"a.csv", "prompt,completion\na,b\nc", "row 3", "1 cell"},
+      {"a.csv", "id,text\n1,\"a\" b\n2,c\n", "row 2", "quote"},
+      {"a.csv", "id,text\n1,a\n2,\"b\n3,c\n", "row 3", "quote"},
+      {"a.csv", "text,Text\na,b\n", "two columns", "Text"},
+      {"a.csv", "text\ncaf\xE9 noir\n", "row 2", "UTF-8"},
+      {"a.csv.zst", zstd("text\n\"" + std::string(kMaxLineBytes + (1 << 20), 'a')), "row 2", "longer than 64"},
       {"a.txt", "", "empty", ""},
       {"a.txt", "\xEF\xBB\xBF", "empty", ""},
       {"a.txt", utf16(u"ab") + "c", "UTF-16", "byte 6"},

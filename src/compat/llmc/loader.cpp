@@ -5,6 +5,7 @@
 
 #include "core/fail.h"
 #include "core/portable.h"
+#include "platform/glob.h"
 #include "platform/random_access_file.h"
 
 namespace lmsmith::llmc {
@@ -29,7 +30,7 @@ void permute(std::vector<int32_t>& items, Twister& generator) {
 Blocks::Blocks(const std::string& pattern, std::string_view flag, int64_t stripe, int64_t ranks, int64_t vocab)
     : stripe_(stripe), ranks_(ranks), vocab_(vocab) {
   std::vector<std::string> paths;
-  for (const fs::path& path : expand_glob(pattern)) paths.push_back(path.string());
+  for (const fs::path& path : match_paths(pattern, false)) paths.push_back(path.string());
   if (paths.empty())
     refuse("{} {} matches no file; check the path, or make shards with `lmsmith prepare`", flag, pattern);
   std::ranges::sort(paths);

@@ -26,6 +26,7 @@ void each_field(P& p, const Visit& visit) {
   visit("val_loss", p.val_loss);
   visit("val_bpb", p.val_bpb);
   visit("best_val_loss", p.best_val_loss);
+  visit("data_version", p.data_version);
   visit("data_tokens", p.data_tokens);
   visit("data_fingerprint", p.data_fingerprint);
   visit("validation_fingerprint", p.validation_fingerprint);
@@ -71,8 +72,9 @@ void save_progress(const fs::path& checkpoint, const Progress& progress) {
 
 Progress load_progress(const fs::path& checkpoint) {
   const fs::path path = checkpoint / kProgressName;
-  const Json json = read_json(path);
+  Json json = read_json(path);
   Progress progress;
+  if (json.is_object()) json.emplace("data_version", static_cast<unsigned>(progress.data_version));
   each_field(progress, [&](const char* key, auto& field) {
     if (!json.contains(key) || !from_value(json[key], field)) {
       refuse("{} has no valid \"{}\"; remove its folder to resume from the checkpoint before", path.string(), key);

@@ -13,6 +13,7 @@ struct Progress {
   StepCounters counters;
   std::optional<double> loss, val_loss, val_bpb, best_val_loss;
 
+  int data_version = 1;  // which did not store it
   int64_t data_tokens = 0;
   uint64_t data_fingerprint = 0;
   uint64_t validation_fingerprint = 0;

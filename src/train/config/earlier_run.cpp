@@ -55,6 +55,13 @@ std::optional<Model> EarlierRun::model() const {
   return load_model(fs::absolute(checkpoint_).string());
 }
 
+int EarlierRun::data_version() const {
+  const int version = checkpoint_.empty() ? kDataVersion : load_progress(checkpoint_).data_version;
+  if (version < 1 || version > kDataVersion)
+    refuse("the run in {} reads its data as a later lmsmith does; resume it with that one", folder_.string());
+  return version;
+}
+
 void EarlierRun::refuse_change(const std::string& what) const {
   refuse(
       "the run in {} was trained with {}; resume it unchanged, or start a new one with another --out (and "

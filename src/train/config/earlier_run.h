@@ -13,6 +13,7 @@ class EarlierRun {
 
   const fs::path& checkpoint() const { return checkpoint_; }  // empty if it stopped before its first
   std::optional<Model> model() const;
+  int data_version() const;  // by which its data is read and divided
 
   // The run's settings under the given ones. A difference in the mathematics is an InputError.
   TrainOptions merged_with(const TrainOptions& given) const;

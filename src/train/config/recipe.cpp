@@ -15,21 +15,24 @@ namespace {
 constexpr std::array kRecomputeNames{"none", "selective", "full"};
 constexpr std::array kOffloadNames{"none", "optimizer", "all"};
 
-DataOptions data_options_of(const TrainOptions& o) {
+DataOptions data_options_of(const TrainOptions& o, int version) {
   const DataOptions usual;
   return {.data = o.data,
           .val = o.val,
           .val_fraction = o.val_fraction.value_or(usual.val_fraction),
           .split = o.split.value_or(""),
-          .text_field = o.text_field.value_or(usual.text_field),
+          .text_field = o.text_field.value_or(""),
           .raw = o.raw.value_or(false),
           .allow_special = o.allow_special.value_or(false),
-          .threads = static_cast<int>(o.threads.value_or(0))};
+          .special_as_text = o.special_as_text.value_or(false),
+          .threads = static_cast<int>(o.threads.value_or(0)),
+          .out = o.out.value_or(""),
+          .version = version};
 }
 
 // Only text needs a tokenizer's files, so nothing is fetched for shards, or where there is no data.
-Tokenizer choose_tokenizer(TrainOptions& o, const std::optional<Model>& start, bool resuming) {
-  const std::optional<Tokenizer> implied = o.data.empty() ? std::nullopt : implied_tokenizer(data_options_of(o));
+Tokenizer choose_tokenizer(TrainOptions& o, const DataOptions& data, const std::optional<Model>& start, bool resuming) {
+  const std::optional<Tokenizer> implied = implied_tokenizer(data);
   const bool text = !o.data.empty() && !implied;
   const auto usable = [&](const Tokenizer& t) { return text ? t.with_files() : t.with_cached_files(); };
   if (start && (resuming || !o.tokenizer)) {
@@ -144,7 +147,8 @@ void check_names(const TrainOptions& o) {
 
 }  // namespace
 
-Recipe make_recipe(TrainOptions options, std::optional<Model> resumed, bool gpu, Precision precision) {
+Recipe make_recipe(TrainOptions options, std::optional<Model> resumed, bool gpu, Precision precision,
+                   int data_version) {
   Recipe recipe{.settings = std::move(options)};
   TrainOptions& o = recipe.settings;
   check_names(o);
@@ -154,11 +158,12 @@ Recipe make_recipe(TrainOptions options, std::optional<Model> resumed, bool gpu,
   if (start && !resuming) convert(*start, o);
   if (start) check_against(o, *start);
 
-  Tokenizer tokenizer = choose_tokenizer(o, start, resuming);
+  const DataOptions reading = data_options_of(o, data_version);
+  Tokenizer tokenizer = choose_tokenizer(o, reading, start, resuming);
   if (!o.data.empty()) {
-    const Corpus corpus = open_corpus(data_options_of(o), tokenizer);
+    const Corpus corpus = open_corpus(reading, tokenizer);
     std::tie(recipe.train, recipe.validation, tokenizer) = std::tie(corpus.train, corpus.validation, corpus.tokenizer);
-    if (o.val.empty() && !o.split) o.val_fraction = data_options_of(o).val_fraction;
+    if (o.val.empty() && !o.split) o.val_fraction = reading.val_fraction;
   }
   const Dataset& data = recipe.train;
   const Situation situation{gpu, tokenizer.size(), data.tokens(), data.examples(), data.longest_example()};

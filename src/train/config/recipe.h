@@ -24,7 +24,8 @@ struct Recipe {
 inline int64_t sample_tokens(const Tokenizer& tokenizer) { return tokenizer.is_bytes() ? 200 : 60; }
 
 // `resumed` is the model of the checkpoint to go on from, if there is one. With no data, it plans as if for plenty.
-Recipe make_recipe(TrainOptions options, std::optional<Model> resumed, bool gpu, Precision precision);
+Recipe make_recipe(TrainOptions options, std::optional<Model> resumed, bool gpu, Precision precision,
+                   int data_version = kDataVersion);
 
 DeviceOptions device_options_of(const TrainOptions& options);
 RunOptions run_options_of(const TrainOptions& options);

@@ -17,14 +17,15 @@ constexpr double kMostSteps = 2e9;
 constexpr double kBelowOne = 0.999999;
 
 constexpr Setting kSettings[] = {
-    {data, "--data DATA", &O::data, "files, folders or globs of text, JSON Lines or token shards"},
-    {data, "--val DATA", &O::val, "validation data (default: the end of --data)"},
+    {data, "--data DATA", &O::data, "files, folders or globs of text, records or token shards"},
+    {data, "--val DATA", &O::val, "validation data (default: a share from across --data)"},
     {data, "--val-fraction X", &O::val_fraction, "the share of --data to hold out (default: 0.05)", 0, kBelowOne},
     {data, "--split A/B/C", &O::split, "training, validation and test parts instead, such as 90/5/5"},
     {data, "--tokenizer TOKENIZER", &O::tokenizer, "bytes, gpt2, a tokenizer file or a model (default: bytes)"},
-    {data, "--text-field NAME", &O::text_field, "the JSON Lines field that holds the text (default: text)"},
+    {data, "--text-field NAME", &O::text_field, "the one field or column of each record to read"},
     {data, "--raw", &O::raw, "take every file as plain bytes, with no conversion"},
     {data, "--allow-special", &O::allow_special, "read text that spells a special token as that token"},
+    {data, "--special-as-text", &O::special_as_text, "read even a chat's turn markers as plain text"},
 
     {model, "--model NAME", &O::model, "a family, such as llama or rwkv7, or a preset, such as gpt2-124m"},
     {model, "--init MODEL", &O::init, "start from this model's weights and tokenizer"},

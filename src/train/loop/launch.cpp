@@ -51,8 +51,9 @@ Launch prepare(TrainOptions given, dist::Ranks& ranks, bool dry) {
 
   Launch launch{.device = elsewhere ? stand_in_gpu(options) : open_device(device_options_of(options), ranks)};
   const Device& device = launch.device;
-  launch.recipe =
-      make_recipe(options, earlier ? earlier->model() : std::nullopt, elsewhere || device.is_gpu(), device.precision);
+  const int data_version = earlier ? earlier->data_version() : kDataVersion;
+  launch.recipe = make_recipe(options, earlier ? earlier->model() : std::nullopt, elsewhere || device.is_gpu(),
+                              device.precision, data_version);
   Recipe& recipe = launch.recipe;
   recipe.step.sharing = Sharing::of(ranks.rank(), count, options.zero.value_or(0));
   if (ranks.place().launcher != dist::Launcher::lmsmith) recipe.settings.gpus.reset();  // it started no ranks
@@ -60,6 +61,7 @@ Launch prepare(TrainOptions given, dist::Ranks& ranks, bool dry) {
     launch.checkpoint = earlier->checkpoint();
     launch.progress = earlier->progress_for(recipe);
   }
+  launch.progress.data_version = data_version;
   launch.progress.data_tokens = recipe.train.tokens();
   launch.progress.data_fingerprint = recipe.train.fingerprint();
   launch.progress.validation_fingerprint = recipe.validation.fingerprint();

@@ -3,6 +3,7 @@
 
 #include "core/fail.h"
 #include "core/stopwatch.h"
+#include "data/inspect.h"
 #include "formats/manifest.h"
 #include "infer/generator.h"
 #include "lmsmith/train.h"
@@ -282,6 +283,7 @@ TrainResult train_on(dist::Ranks& ranks, const fs::path& out, const TrainOptions
   const std::string config = stored_config_text(recipe.settings);
   std::optional<EvalLoader> validation = validation_of(recipe);
   notice("{}", describe_launch(launch));
+  if (launch.checkpoint.empty()) show_first_example(launch.recipe.train);
   const Pace pace = pace_of(*launch.program, launch.device);
   TrainStep step(*launch.device.backend, std::move(*launch.program), run_options_of(recipe.settings));
   step.load(std::exchange(launch.recipe.start.weights, {}));

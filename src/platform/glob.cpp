@@ -1,0 +1,65 @@
+#include "platform/glob.h"
+
+#include <glob.h>
+
+#include <algorithm>
+#include <utility>
+
+namespace lmsmith {
+namespace {
+
+std::vector<fs::path> match_in(const fs::path& folder, const fs::path& pattern) {
+  std::string escaped;
+  for (const char c : folder.string()) escaped += c == '/' ? std::string{c} : std::string{'\\', c};
+  glob_t found{};
+  glob((escaped / pattern).c_str(), GLOB_NOSORT | GLOB_BRACE | GLOB_TILDE, nullptr, &found);
+  std::vector<fs::path> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
+  globfree(&found);
+  return paths;
+}
+
+// As in shells, `**` enters neither hidden folders nor links.
+void match_below(const fs::path& folder, const fs::path& pattern, std::vector<fs::path>& paths) {
+  std::ranges::move(match_paths(folder / pattern), std::back_inserter(paths));
+  for (const fs::path& entry : match_in(folder, "*")) {
+    if (fs::is_directory(fs::symlink_status(entry))) match_below(entry, pattern, paths);
+  }
+}
+
+}  // namespace
+
+fs::path literal_start(const fs::path& pattern) {
+  fs::path start;
+  for (const fs::path& name : pattern.parent_path()) {
+    if (std::error_code absent; !fs::is_directory(start / name, absent)) break;
+    start /= name;
+  }
+  return start;
+}
+
+std::vector<fs::path> match_paths(const fs::path& pattern, bool recursive) {
+  const fs::path start = literal_start(pattern);
+  fs::path before;
+  fs::path after;
+  bool descends = false;
+  for (auto name = std::next(pattern.begin(), std::distance(start.begin(), start.end())); name != pattern.end();
+       ++name) {
+    if (recursive && !descends && *name == "**") {
+      descends = true;
+    } else {
+      (descends ? after : before) /= *name;
+    }
+  }
+  std::vector<fs::path> paths = descends && before.empty() ? std::vector{start} : match_in(start, before);
+  if (descends) {
+    for (const fs::path& folder : std::exchange(paths, {})) match_below(folder, after.empty() ? "*" : after, paths);
+  }
+  std::sort(paths.begin(), paths.end());
+  const auto holds = [](const fs::path& folder, const fs::path& path) {
+    return std::ranges::mismatch(folder, path).in1 == folder.end();
+  };
+  if (descends) paths.erase(std::unique(paths.begin(), paths.end(), holds), paths.end());
+  return paths;
+}
+
+}  // namespace lmsmith

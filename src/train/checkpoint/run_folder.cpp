@@ -6,7 +6,7 @@
 #include "core/fail.h"
 #include "formats/manifest.h"
 #include "io/log.h"
-#include "platform/random_access_file.h"
+#include "platform/glob.h"
 #include "train/config/settings.h"
 #include "train/log/journal.h"
 
@@ -64,7 +64,7 @@ std::vector<fs::path> inputs_of(const TrainOptions& request) {
   std::vector<fs::path> inputs;
   for (const auto& specs : {request.data, request.val, {request.init.value_or(""), request.tokenizer.value_or("")}}) {
     for (const std::string& spec : specs)
-      std::ranges::copy(is_there(spec) ? std::vector<fs::path>{spec} : expand_glob(spec), std::back_inserter(inputs));
+      std::ranges::copy(is_there(spec) ? std::vector<fs::path>{spec} : match_paths(spec), std::back_inserter(inputs));
   }
   return inputs;
 }

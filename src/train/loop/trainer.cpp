@@ -7,7 +7,7 @@
 #include "formats/manifest.h"
 #include "infer/generator.h"
 #include "lmsmith/train.h"
-#include "platform/random_access_file.h"
+#include "platform/glob.h"
 #include "train/checkpoint/saver.h"
 #include "train/config/settings.h"
 #include "train/log/monitor.h"
@@ -55,7 +55,7 @@ fs::perms readers_of(const Recipe& recipe) {
   fs::perms common = fs::perms::all;
   for (const auto& specs : {recipe.settings.data, recipe.settings.val}) {
     for (const std::string& spec : specs) {
-      for (const fs::path& path : fs::exists(spec) ? std::vector<fs::path>{spec} : expand_glob(spec)) {
+      for (const fs::path& path : fs::exists(spec) ? std::vector<fs::path>{spec} : match_paths(spec)) {
         common &= fs::status(path).permissions();
         std::error_code skipped;
         for (const fs::directory_entry& entry :

@@ -11,8 +11,6 @@ namespace {
 
 // Each reader takes this many times the tokens of the next, so that any prompt needs few passes and no padding.
 constexpr int64_t kReaderRatio = 4;
-// The tokens start this far into `ids`, which keeps them aligned.
-constexpr int64_t kFirstToken = 4;
 
 }  // namespace
 
@@ -21,22 +19,17 @@ DecodingRoutines record_decoding(Program& program, const Parameters& parameters,
   DecodingRoutines routines{.capacity = capacity, .endless = model.recurrent()};
   int64_t length = 1;
   while (length * kReaderRatio <= std::min(capacity, longest_read)) length *= kReaderRatio;
-  routines.ids = program.allocate(kFirstToken + length, 1, DType::i32, Purpose::state);
 
   for (; length > 0; length /= kReaderRatio) {
-    Recorder r(program, parameters,
-               {.mode = Mode::decode,
-                .tokens = routines.ids.slice_rows(kFirstToken, length),
-                .length = length,
-                .start = routines.ids.slice_rows(0, 1),
-                .capacity = capacity});
+    const BatchTensors batch = BatchTensors::allocate(program, 1, length);
+    Recorder r(program, parameters, {.mode = Mode::decode, .batch = batch, .capacity = capacity});
     Head head = forward(r, model);
     head.hidden = head.hidden.slice_rows(length - 1, 1);
     const Tensor scores = logits(r, head);
     if (!routines.logits) routines.logits = program.allocate(1, scores.cols, DType::f32, Purpose::state);
     r.emit(Convert{.in = scores, .out = {routines.logits}});
     routines.head = head.loss;
-    routines.readers.push_back({length, program.add_routine("decode", r.finish())});
+    routines.readers.push_back({batch, program.add_routine("decode", r.finish())});
   }
 
   Ops forget;
@@ -83,11 +76,11 @@ std::span<const float> Decoder::read(std::span<const Token> tokens) {
 }
 
 void Decoder::catch_up(int64_t position) {
-  for (const auto& [length, routine] : routines_.readers) {
-    for (; position + length <= std::ssize(window_); position += length) {
-      std::vector<Token> ids(kFirstToken + length, static_cast<Token>(passed_ + position));
-      std::copy_n(window_.begin() + position, length, ids.begin() + kFirstToken);
-      executable_.upload(routines_.ids.slice_rows(0, std::ssize(ids)), ids.data());
+  for (const auto& [tensors, routine] : routines_.readers) {
+    for (const int64_t length = tensors.length; position + length <= std::ssize(window_); position += length) {
+      Batch batch(tensors);
+      std::copy_n(window_.begin() + position, length, batch.add(1, length, passed_ + position).tokens.begin());
+      executable_.upload(tensors.buffer, batch.finish());
       executable_.run(routine);
     }
   }

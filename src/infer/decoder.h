@@ -12,19 +12,18 @@ namespace lmsmith {
 
 struct DecodingRoutines {
   struct Reader {
-    int64_t length;
+    BatchTensors batch;
     int routine;
   };
-  std::vector<Reader> readers;  // the longest first; the last reads one token
+  std::vector<Reader> readers;  // the longest first, for the prefill; the last reads one token
   int forget = -1;              // the routine that clears the state
   int64_t capacity = 0;
   bool endless = false;  // a recurrent model, whose caches are rings, never has to read anything again
   LossShape head;
-  Tensor ids;     // the position of the first token, and then the tokens
   Tensor logits;  // [1, padded vocabulary] f32
 };
 
-// `capacity` is the positions that the cache holds, and `longest_read` the most tokens that one pass takes.
+// `capacity` is the positions that the KV cache holds, and `longest_read` the most tokens that one pass takes.
 DecodingRoutines record_decoding(Program& program, const Parameters& parameters, const ModelConfig& model,
                                  int64_t capacity, int64_t longest_read);
 

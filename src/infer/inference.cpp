@@ -25,7 +25,7 @@ InferenceProgram build(const Device& device, const ModelConfig& model, const Inf
   Program& program = built.program;
   built.parameters.allocate(program, false);
   if (shape.length > 0) {
-    const TokenBatch batch = TokenBatch::allocate(program, shape.sequences, shape.length);
+    const BatchTensors batch = BatchTensors::allocate(program, shape.sequences, shape.length);
     built.scoring = record_scoring(program, built.parameters, model, batch, usual_head_chunk(model, device.is_gpu()));
   }
   if (shape.capacity > 0) {

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "core/fail.h"
+#include "ops/elementwise.h"
 
 namespace lmsmith {
 namespace {
@@ -36,25 +37,27 @@ int64_t usual_head_chunk(const ModelConfig& model, bool gpu) {
   return std::max(least_rows, static_cast<int64_t>(std::bit_floor<uint64_t>(least_logits / model.vocab)));
 }
 
-TokenBatch TokenBatch::allocate(Program& program, int64_t sequences, int64_t length) {
-  return {sequences, length, program.allocate(2 * sequences * length, 1, DType::i32, Purpose::state),
-          program.allocate(sequences * length, 1, DType::f32, Purpose::state)};
-}
+static_assert(kNotCounted == kNoTarget);
 
 ScoringRoutine record_scoring(Program& program, const Parameters& parameters, const ModelConfig& model,
-                              const TokenBatch& batch, int64_t head_chunk) {
-  Recorder r(program, parameters, {.mode = Mode::evaluate, .tokens = batch.inputs(), .length = batch.length});
-  head_loss(r, forward(r, model), batch.targets(), batch.losses, head_chunk);
-  return {batch, program.add_routine("score", r.finish())};
+                              const BatchTensors& batch, int64_t head_chunk) {
+  Recorder r(program, parameters, {.batch = batch});
+  const Tensor losses = program.allocate(batch.rows(), 1, DType::f32, Purpose::state);
+  r.emit(Convert{.in = head_loss(r, forward(r, model), head_chunk), .out = {losses}});
+  return {batch, losses, program.add_routine("score", r.finish())};
 }
 
 Scorer::Scorer(Executable& executable, const ScoringRoutine& routine)
-    : executable_(executable), routine_(routine), ids_(routine.batch.ids.size()), losses_(routine.batch.rows()) {}
+    : executable_(executable),
+      routine_(routine),
+      batch_(routine.batch),
+      rows_(batch_.add(routine.batch.sequences)),
+      losses_(routine.batch.rows()) {}
 
 std::span<const float> Scorer::run() {
-  executable_.upload(routine_.batch.ids, ids_.data());
+  executable_.upload(routine_.batch.buffer, batch_.finish());
   executable_.run(routine_.routine);
-  executable_.download(routine_.batch.losses, losses_.data());
+  executable_.download(routine_.losses, losses_.data());
   return losses_;
 }
 

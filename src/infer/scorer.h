@@ -16,44 +16,36 @@ constexpr int64_t most_rows_a_pass(bool gpu) { return gpu ? 65536 : 4096; }
 // The rows of logits that exist at once, where memory is not short.
 int64_t usual_head_chunk(const ModelConfig& model, bool gpu);
 
-// One pass's tokens, on the device.
-struct TokenBatch {
-  int64_t sequences = 0;
-  int64_t length = 0;
-  Tensor ids;     // the inputs and then the targets, so that one copy brings both
-  Tensor losses;  // [rows, 1] f32
-
-  static TokenBatch allocate(Program& program, int64_t sequences, int64_t length);
-  int64_t rows() const { return sequences * length; }
-  Tensor inputs() const { return ids.slice_rows(0, rows()); }
-  Tensor targets() const { return ids.slice_rows(rows(), rows()); }
-};
-
 struct ScoringRoutine {
-  TokenBatch batch;
+  BatchTensors batch;
+  Tensor losses;  // [rows, 1] f32
   int routine = -1;
 };
 
 ScoringRoutine record_scoring(Program& program, const Parameters& parameters, const ModelConfig& model,
-                              const TokenBatch& batch, int64_t head_chunk);
+                              const BatchTensors& batch, int64_t head_chunk);
 
 class Scorer {
  public:
   Scorer(Executable& executable, const ScoringRoutine& routine);
+  Scorer(const Scorer&) = delete;
+  Scorer& operator=(const Scorer&) = delete;
+  ~Scorer() = default;
 
   int64_t sequences() const { return routine_.batch.sequences; }
   int64_t length() const { return routine_.batch.length; }
 
   // Fill these, `sequences() * length()` tokens each, and then call `run`.
-  std::span<Token> inputs() { return std::span(ids_).first(losses_.size()); }
-  std::span<Token> targets() { return std::span(ids_).last(losses_.size()); }
+  std::span<Token> inputs() { return rows_.tokens; }
+  std::span<Token> targets() { return rows_.targets; }
   // Each position's loss in nats; 0 where the target is kNotCounted.
   std::span<const float> run();
 
  private:
   Executable& executable_;
   ScoringRoutine routine_;
-  std::vector<Token> ids_;
+  Batch batch_;
+  Batch::Rows rows_;
   std::vector<float> losses_;
 };
 

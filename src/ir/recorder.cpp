@@ -6,8 +6,7 @@ Parameters Recorder::declared_by(const std::function<void(Recorder&)>& forward, 
   Program scrap;
   const Parameters none;
   std::vector<Parameter> declared;
-  Recorder recorder(scrap, none,
-                    {.tokens = scrap.allocate(sequences * length, 1, DType::i32, Purpose::state), .length = length});
+  Recorder recorder(scrap, none, {.batch = BatchTensors::allocate(scrap, sequences, length)});
   recorder.declared_ = &declared;
   forward(recorder);
   return Parameters(std::move(declared));

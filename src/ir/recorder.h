@@ -3,6 +3,7 @@
 
 #include <functional>
 
+#include "ir/batch.h"
 #include "ir/parameters.h"
 
 namespace lmsmith {
@@ -12,11 +13,9 @@ enum class Mode : uint8_t { train, evaluate, decode };
 // The tokens that one routine works on, and how.
 struct Pass {
   Mode mode = Mode::evaluate;
-  Tensor tokens;       // [sequences * length, 1] i32
-  int64_t length = 1;  // of a sequence
+  BatchTensors batch;
 
   // Decoding has one sequence, whose earlier tokens are held in `state` tensors.
-  Tensor start;          // one i32: the position of the first token
   int64_t capacity = 0;  // the positions that caches hold
 
   // Training.
@@ -39,6 +38,7 @@ class Recorder {
   Program& program() { return program_; }
   const Parameters& parameters() const { return *parameters_; }
   const Pass& pass() const { return pass_; }
+  const BatchTensors& batch() const { return pass_.batch; }
   DType dtype() const { return storage_type(program_.precision); }
   bool decoding() const { return pass_.mode == Mode::decode; }
 

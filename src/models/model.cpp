@@ -124,8 +124,7 @@ double training_flops_per_token(const ModelConfig& config, int64_t length) {
   Program scrap;
   Parameters parameters = parameters_of(config);
   parameters.allocate(scrap, false);
-  Recorder recorder(scrap, parameters,
-                    {.tokens = scrap.allocate(length, 1, DType::i32, Purpose::state), .length = length});
+  Recorder recorder(scrap, parameters, {.batch = BatchTensors::allocate(scrap, 1, length)});
   logits(recorder, forward(recorder, config));
   double flops = 0;
   for (const Op& op : recorder.ops()) flops += op.flops();

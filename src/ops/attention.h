@@ -1,12 +1,13 @@
-// Causal self-attention, and the rotary positions that prepare its input.
+// Causal self-attention, and the rotary position embedding (RoPE; Su et al., 2021) that prepares its input.
 #pragma once
 
+#include "ir/sequences.h"
 #include "ops/byproducts.h"
 
 namespace lmsmith {
 
 // A row of `qkv` holds all query heads, then all key heads, then all value heads. Query head h reads key and value
-// head h / (queries / keys).
+// head h / (queries / keys), as in grouped-query attention (GQA).
 struct Heads {
   int64_t queries;
   int64_t keys;
@@ -23,14 +24,15 @@ struct Attention {
   Heads heads;
   int64_t length;  // of a sequence
   Tensor qkv, out;
-  Tensor log_sum;  // [sequences * heads, length] f32: log sum exp of each query's scores. Absent when decoding.
-  // Decoding one sequence: row i is position start + i. Its keys and values are first stored in that row of `cache`,
-  // [context, 2 * keys * size], and it attends to the cache.
+  Tensor log_sum;  // f32, by sequence, head and position: the log-sum-exp of a query's scores. Not in decoding.
+  // Decoding one sequence: row i is position start + i. Its keys and values are first stored in that row of the KV
+  // `cache`, [context, 2 * keys * size], and it attends to the cache.
   Tensor cache, start;
   Byproducts also;
+  Tensor bounds;
 
-  int64_t sequences() const { return qkv.rows / length; }
-  void operands(Operands& o) { also.operands(o.reads(qkv, start).writes(out, log_sum).updates(cache)); }
+  int64_t sequences() const { return count_sequences(*this, qkv.rows); }
+  void operands(Operands& o) { also.operands(o.reads(qkv, start, bounds).writes(out, log_sum).updates(cache)); }
   double flops() const { return 2 * static_cast<double>(out.size()) * static_cast<double>(length); }
   void backward(Tape& tape) const;
 };
@@ -41,43 +43,42 @@ struct AttentionBackward {
   int64_t length;
   Tensor qkv, out, log_sum, d_out, d_qkv;
   Byproducts also;
+  Tensor bounds;
 
-  int64_t sequences() const { return qkv.rows / length; }
-  void operands(Operands& o) { also.operands(o.reads(qkv, out, log_sum, d_out).writes(d_qkv)); }
+  int64_t sequences() const { return count_sequences(*this, qkv.rows); }
+  void operands(Operands& o) { also.operands(o.reads(qkv, out, log_sum, d_out, bounds).writes(d_qkv)); }
   double flops() const { return 4 * static_cast<double>(out.size()) * static_cast<double>(length); }
 };
 
-// An RMSNorm over each query and key head.
+// QK-norm: an RMSNorm over each query and key head.
 struct HeadNorm {
   bool enabled = false;
   float epsilon = 0;
   Tensor query_gain, key_gain;  // [1, size]; both or neither
 };
 
-// Normalises each query and key head if asked, then rotates its channels (j, j + size / 2) by the angle that
-// `cos_sin[position, 2j]` and `cos_sin[position, 2j + 1]` give as cosine and sine. Values pass through.
+// Normalises each query and key head if asked, then rotates its channels (j, j + size / 2) by the angle whose cosine
+// and sine are `cos_sin[position, 2j]` and `cos_sin[position, 2j + 1]`. Values pass through.
 struct Rotary {
   static constexpr const char* kName = "rotary";
   Heads heads;
-  int64_t length;
-  Tensor in, cos_sin, start, out;
+  Tensor in, cos_sin, positions, out;
   HeadNorm norm;
 
-  void operands(Operands& o) { o.reads(in, cos_sin, start, norm.query_gain, norm.key_gain).writes(out); }
+  void operands(Operands& o) { o.reads(in, cos_sin, positions, norm.query_gain, norm.key_gain).writes(out); }
   void backward(Tape& tape) const;
 };
 
 struct RotaryBackward {
   static constexpr const char* kName = "rotary_backward";
   Heads heads;
-  int64_t length;
   Tensor in;  // only with the norm
-  Tensor cos_sin, d_out, d_in;
+  Tensor cos_sin, positions, d_out, d_in;
   HeadNorm norm;
   Total d_query_gain, d_key_gain;
 
   void operands(Operands& o) {
-    o.reads(in, cos_sin, d_out, norm.query_gain, norm.key_gain).writes(d_in, d_query_gain, d_key_gain);
+    o.reads(in, cos_sin, positions, d_out, norm.query_gain, norm.key_gain).writes(d_in, d_query_gain, d_key_gain);
   }
 };
 

@@ -39,7 +39,7 @@ Tensor dropout(Recorder& r, const Tensor& x) {
   const Tensor out = r.like(x);
   uint32_t site = 0;
   for (const Op& op : r.ops()) site += static_cast<uint32_t>(op.as<Dropout>() != nullptr);
-  r.emit(Dropout{x, out, pass.step, pass.length * x.cols, pass.dropout, pass.seed, site});
+  r.emit(Dropout{x, out, pass.step, pass.batch.length * x.cols, pass.dropout, pass.seed, site});
   return out;
 }
 

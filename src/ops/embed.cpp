@@ -4,16 +4,16 @@
 
 namespace lmsmith {
 
-Tensor embed(Recorder& r, const Tensor& table, const Tensor& positions) {
-  const Pass& pass = r.pass();
-  const Tensor out = r.temporary(pass.tokens.size(), table.cols);
-  r.emit(Embed{pass.tokens, table, out, positions, pass.start, pass.length});
+Tensor embed(Recorder& r, const Tensor& table, const Tensor& position_table) {
+  const Tensor out = r.temporary(r.batch().rows(), table.cols);
+  r.emit(Embed{r.batch().tokens, table, out, r.batch().positions, position_table});
   return out;
 }
 
 void Embed::backward(Tape& tape) const {
-  tape.emit(EmbedBackward{tokens, tape.gradient(out), tape.zeroed_parameter_gradient(table),
-                          tape.zeroed_parameter_gradient(positions), length});
+  for (const auto& [ids, weight] : {std::pair(tokens, table), {positions, position_table}}) {
+    if (weight) tape.emit(EmbedBackward{ids, tape.gradient(out), tape.zeroed_parameter_gradient(weight)});
+  }
 }
 
 }  // namespace lmsmith

@@ -5,28 +5,25 @@
 
 namespace lmsmith {
 
-// out[i] = table[tokens[i]] + positions[start + i % length]
+// out[i] = table[tokens[i]] + position_table[positions[i]]
 struct Embed {
   static constexpr const char* kName = "embed";
   Tensor tokens, table, out;
-  Tensor positions;  // optional
-  Tensor start;      // one i32, when decoding; else 0
-  int64_t length;    // of a sequence
+  Tensor positions, position_table;  // the table is optional
 
-  void operands(Operands& o) { o.reads(tokens, table, positions, start).writes(out); }
+  void operands(Operands& o) { o.reads(tokens, table, positions, position_table).writes(out); }
   void backward(Tape& tape) const;
 };
 
-// Adds each row of `d_out` to the fp32 gradients of the rows that made it, in an order that never varies.
+// Adds row i of `d_out` to row ids[i] of a table's fp32 gradient, in an order that never varies.
 struct EmbedBackward {
   static constexpr const char* kName = "embed_backward";
-  Tensor tokens, d_out, d_table, d_positions;
-  int64_t length;
+  Tensor ids, d_out, d_table;
 
-  void operands(Operands& o) { o.reads(tokens, d_out).updates(d_table, d_positions); }
+  void operands(Operands& o) { o.reads(ids, d_out).updates(d_table); }
 };
 
-// Of the recorder's tokens.
-Tensor embed(Recorder& r, const Tensor& table, const Tensor& positions = {});
+// Of the recorder's batch.
+Tensor embed(Recorder& r, const Tensor& table, const Tensor& position_table = {});
 
 }  // namespace lmsmith

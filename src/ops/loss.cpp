@@ -9,29 +9,31 @@ namespace lmsmith {
 
 Tensor logits(Recorder& r, const Head& head) { return linear(r, head.hidden, head.weight); }
 
-void head_loss(Recorder& r, const Head& head, const Tensor& targets, const Tensor& losses, int64_t chunk) {
-  const bool training = r.pass().mode == Mode::train;
+Tensor head_loss(Recorder& r, const Head& head, int64_t chunk, const Tensor& weights) {
+  const Tensor losses = r.temporary(head.hidden.rows, 1, DType::f32);
   Tape tape(r);
   const Tensor d_hidden = r.like(head.hidden);
   for (int64_t first = 0; first < head.hidden.rows; first += chunk) {
     const int64_t rows = std::min(chunk, head.hidden.rows - first);
     const Tensor hidden = head.hidden.slice_rows(first, rows);
     const Tensor scores = linear(r, hidden, head.weight);
-    CrossEntropy loss{head.loss, scores, targets.view(first, rows, 1), losses.view(first, rows, 1)};
-    if (!training) {
+    CrossEntropy loss{head.loss, scores, r.batch().targets.slice_rows(first, rows), losses.slice_rows(first, rows)};
+    if (!weights) {
       r.emit(loss);
       continue;
     }
     loss.d_logits = scores;
+    loss.weights = weights.slice_rows(first, rows);
     loss.step = r.pass().step;
     loss.result = r.pass().result;
     r.emit(loss);
     r.emit(weight_gradient(scores, hidden, tape.parameter_gradient(head.weight)));
     r.emit(Matmul{.a = scores, .b = head.weight, .out = d_hidden.slice_rows(first, rows)});
   }
-  if (!training) return;
+  if (!weights) return losses;
   tape.add_gradient(head.hidden, d_hidden);
   tape.run();
+  return losses;
 }
 
 }  // namespace lmsmith

@@ -17,18 +17,21 @@ struct Head {
   LossShape loss;
 };
 
-// Each row's loss in nats, and in training the gradient of their sum times inverse_tokens * loss_scale. A row with a
-// negative target has 0 for both.
+// Each row's loss in nats, and in training the gradient of their weighted sum times inverse_tokens * loss_scale. A row
+// with a negative target has 0 for both.
 struct CrossEntropy {
   static constexpr const char* kName = "cross_entropy";
   LossShape shape;
   Tensor logits, targets;
   Tensor losses;        // [rows, 1] f32
   Tensor d_logits;      // optional; it may be `logits` itself
-  Tensor step, result;  // a StepInput and a StepResult, with `d_logits`
+  Tensor weights;       // f32, of either sign; this and the next two come with `d_logits`
+  Tensor step, result;  // a StepInput and a StepResult
   Byproducts also;      // of `d_logits`
 
-  void operands(Operands& o) { also.operands(o.reads(logits, targets, step, result).writes(losses, d_logits)); }
+  void operands(Operands& o) {
+    also.operands(o.reads(logits, targets, weights, step, result).writes(losses, d_logits));
+  }
 };
 
 // Made by fusion: one chunk's logits, their cross-entropy and both products of their gradient. A kernel that has all
@@ -36,13 +39,13 @@ struct CrossEntropy {
 struct HeadGradient {
   static constexpr const char* kName = "head_gradient";
   LossShape shape;
-  Tensor hidden, weight, targets, step, result;
+  Tensor hidden, weight, targets, weights, step, result;
   Tensor scores;  // room for the logits
   Tensor losses, d_hidden;
   Total d_weight;
 
   void operands(Operands& o) {
-    o.reads(hidden, weight, targets, step, result).writes(scores, losses, d_hidden, d_weight);
+    o.reads(hidden, weight, targets, weights, step, result).writes(scores, losses, d_hidden, d_weight);
   }
   double flops() const { return 6 * static_cast<double>(scores.size()) * static_cast<double>(hidden.cols); }
 };
@@ -50,8 +53,8 @@ struct HeadGradient {
 // For sampling. The columns include the vocabulary's padding, and the caller applies the soft cap.
 Tensor logits(Recorder& r, const Head& head);
 
-// Writes each token's loss, `chunk` rows at a time, so that the logits of all rows never exist together. In training
-// it also records the whole backward pass.
-void head_loss(Recorder& r, const Head& head, const Tensor& targets, const Tensor& losses, int64_t chunk);
+// Returns each token's loss, which it writes `chunk` rows at a time so that the logits of all rows never exist
+// together. With `weights`, it also records the whole backward pass of the weighted sum.
+Tensor head_loss(Recorder& r, const Head& head, int64_t chunk, const Tensor& weights = {});
 
 }  // namespace lmsmith

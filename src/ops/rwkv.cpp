@@ -5,20 +5,20 @@
 namespace lmsmith {
 
 Mixed token_shift(Recorder& r, const Tensor& x, const Tensor& mixes) {
-  TokenShift op{r.pass().length, x, mixes, r.decoding() ? r.state(1, x.cols, x.dtype) : Tensor{}};
+  TokenShift op{r.batch().positions, x, mixes, r.decoding() ? r.state(1, x.cols, x.dtype) : Tensor{}};
   for (int64_t m = 0; m < mixes.rows; ++m) op.out.at(m) = r.like(x);
   r.emit(op);
   return op.out;
 }
 
 void TokenShift::backward(Tape& tape) const {
-  TokenShiftBackward op{length, in, mixes, {}, tape.new_gradient(in), tape.parameter_gradient(mixes)};
+  TokenShiftBackward op{positions, in, mixes, {}, tape.new_gradient(in), tape.parameter_gradient(mixes)};
   for (int64_t m = 0; m < mixes.rows; ++m) op.d_out.at(m) = tape.gradient(out.at(m));
   tape.emit(op);
 }
 
 Tensor wkv7(Recorder& r, const wkv::Inputs& in, const wkv::Vectors& vectors) {
-  Wkv7 op{{r.pass().length, in, vectors}, r.like(in[wkv::kValue])};
+  Wkv7 op{{r.batch().length, in, vectors, {}, {}, r.batch().bounds}, r.like(in[wkv::kValue])};
   wkv::Layer& layer = op.layer;
   if (r.decoding()) op.state = r.state(layer.width(), wkv::kHead, DType::f32);
   if (r.pass().mode == Mode::train) {

@@ -4,24 +4,23 @@
 #include <array>
 
 #include "core/portable.h"
-#include "ir/op.h"
+#include "ir/sequences.h"
 
 namespace lmsmith {
 
 constexpr int kMostMixes = 6;
 using Mixed = std::array<Tensor, kMostMixes>;
 
-// out[m][t] = in[t] + mixes[m] (in[t - 1] - in[t]), for each row m of `mixes`. Zeros come before a sequence.
+// out[m][t] = in[t] + mixes[m] (in[t - 1] - in[t]), for each row m of `mixes`. Zeros come before position 0.
 struct TokenShift {
   static constexpr const char* kName = "token_shift";
-  int64_t length;  // of a sequence
-  Tensor in, mixes;
+  Tensor positions, in, mixes;
   Tensor previous;  // when decoding: the row before the first, which then becomes the last
   Mixed out;
   Mixed quantised;  // set by fusion: what QuantiseRows makes of each result, which may then be discarded
 
   void operands(Operands& o) {
-    o.reads(in, mixes).updates(previous);
+    o.reads(positions, in, mixes).updates(previous);
     for (int m = 0; m < kMostMixes; ++m) o.writes(out[m], quantised[m]);
   }
   void backward(Tape& tape) const;
@@ -29,15 +28,14 @@ struct TokenShift {
 
 struct TokenShiftBackward {
   static constexpr const char* kName = "token_shift_backward";
-  int64_t length;
-  Tensor in, mixes;
+  Tensor positions, in, mixes;
   Mixed d_out;
   Tensor d_in;
   Total d_mixes;
 
   void operands(Operands& o) {
     for (Tensor& tensor : d_out) o.reads(tensor);
-    o.reads(in, mixes).writes(d_in, d_mixes);
+    o.reads(positions, in, mixes).writes(d_in, d_mixes);
   }
 };
 
@@ -63,17 +61,18 @@ struct Layer {
   Vectors vectors;
   // Only in training: y, and the state at the start of each chunk of each head, in an order of the back end's own.
   Tensor read_out, states;
+  Tensor bounds;
 
   int64_t width() const { return in[kKey].cols; }
   int64_t heads() const { return width() / kHead; }
-  int64_t sequences() const { return in[kKey].rows / length; }
+  int64_t sequences() const { return count_sequences(*this, in[kKey].rows); }
   int64_t chunks() const { return ceil_div(length, kChunk); }
   double flops() const { return 8.0 * kHead * static_cast<double>(in[kKey].size()); }
 
   Operands& operands(Operands& o) {
     for (Tensor& tensor : in) o.reads(tensor);
     for (Tensor& tensor : vectors) o.reads(tensor);
-    return o;
+    return o.reads(bounds);
   }
 };
 

@@ -5,14 +5,15 @@
 
 namespace lmsmith {
 
-// Sums the elements of an f32 tensor, or their squares, into one float.
+// Sums the elements of an f32 tensor, or their squares or multiples, into one float.
 struct Reduce {
   static constexpr const char* kName = "reduce";
   Tensor in;
   Total out;
   bool squares = false;
+  Tensor factors;  // optional, and not with `squares`: one for each element
 
-  void operands(Operands& o) { o.reads(in).writes(out); }
+  void operands(Operands& o) { o.reads(in, factors).writes(out); }
 };
 
 // `settle_step` on a StepResult whose two sums are complete.

@@ -139,9 +139,17 @@ std::optional<Op> whole_head(std::span<const Op> ops) {
   if (forward == nullptr || loss == nullptr || to_weight == nullptr || to_hidden == nullptr) return {};
   const Tensor& scores = forward->out;
   if (loss->d_logits != scores || to_weight->a != scores || to_hidden->a != scores) return {};
-  return HeadGradient{
-      loss->shape,  forward->a, forward->b,   loss->targets,  loss->step,
-      loss->result, scores,     loss->losses, to_hidden->out, {to_weight->out, static_cast<bool>(to_weight->residual)}};
+  return HeadGradient{loss->shape,
+                      forward->a,
+                      forward->b,
+                      loss->targets,
+                      loss->weights,
+                      loss->step,
+                      loss->result,
+                      scores,
+                      loss->losses,
+                      to_hidden->out,
+                      {to_weight->out, static_cast<bool>(to_weight->residual)}};
 }
 
 class Fuser {

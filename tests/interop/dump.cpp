@@ -25,9 +25,10 @@ void dump(const std::string& spec, const fs::path& folder, const std::vector<Tok
   TrainStep step(*device.backend, fit_step(config, {}, *device.backend));
   step.load(model.weights);
 
-  const auto fill = [&](int64_t, std::span<Token> inputs, std::span<Token> targets) {
-    std::copy(ids.begin(), ids.end() - 1, inputs.begin());
-    std::copy(ids.begin() + 1, ids.end(), targets.begin());
+  const auto fill = [&](int64_t, int64_t, Batch& batch) {
+    const Batch::Rows rows = batch.add(1);
+    std::copy(ids.begin(), ids.end() - 1, rows.tokens.begin());
+    std::copy(ids.begin() + 1, ids.end(), rows.targets.begin());
   };
   const float loss = step.run({.counted_tokens = length, .fill = fill, .veto = [](auto&) { return true; }}).loss;
   const WeightSource gradients = [&](const Parameter& parameter, float* values) {

@@ -1,1 +1,1 @@
-lmsmith_tests(ops USES ops models optim cuda_target)
+lmsmith_tests(ops USES backends ops models optim cuda_target)

@@ -23,18 +23,12 @@ struct Step {
   Step(const ModelConfig& config, Precision precision, int64_t sequences, int64_t chunk)
       : program{.precision = precision}, parameters(parameters_of(config)) {
     parameters.allocate(program, true);
-    const auto column = [&](DType dtype) {
-      return program.allocate(sequences * config.context, 1, dtype, Purpose::state);
-    };
     Recorder r(program, parameters,
                {.mode = Mode::train,
-                .tokens = column(DType::i32),
-                .length = config.context,
+                .batch = BatchTensors::allocate(program, sequences, config.context),
                 .step = program.allocate_struct<StepInput>(),
                 .result = program.allocate_struct<StepResult>()});
-    const Tensor targets = column(DType::i32);
-    const Tensor losses = column(DType::f32);
-    head_loss(r, forward(r, config), targets, losses, chunk);
+    head_loss(r, forward(r, config), chunk, r.batch().weights);
     program.add_routine("step", r.finish());
   }
 

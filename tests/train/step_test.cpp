@@ -92,9 +92,10 @@ TEST(TrainStep, AVetoLeavesTheWeightsAndTheCountAlone) {
         .run({.rate = 0.01,
               .counted_tokens = 8,
               .fill =
-                  [](int64_t, std::span<Token> inputs, std::span<Token> targets) {
-                    std::iota(inputs.begin(), inputs.end(), 0);
-                    std::iota(targets.begin(), targets.end(), 1);
+                  [](int64_t, int64_t count, Batch& batch) {
+                    const Batch::Rows rows = batch.add(count);
+                    std::iota(rows.tokens.begin(), rows.tokens.end(), 0);
+                    std::iota(rows.targets.begin(), rows.targets.end(), 1);
                   },
               .veto = [&](const StepOutcome& outcome) { return veto && outcome.grad_norm > 0; }})
         .loss;

@@ -26,6 +26,17 @@ Case for_gpu(Case test) {
   return test;
 }
 
+Case for_cpu(Case test) {
+  test.for_cpu = true;
+  return test;
+}
+
+Case packed(Case test, const std::vector<int64_t>& lengths) {
+  test.name = fmt::format("{}, packed as {}", test.name, fmt::join(lengths, "+"));
+  test.lengths = lengths;
+  return test;
+}
+
 Case decoding(Case test) {
   test.name = "decoding " + test.name;
   test.mode = Mode::decode;
@@ -87,12 +98,12 @@ Case feed_forward(Activation kind, int64_t rows, int64_t width, int64_t hidden) 
           .fp8 = true};
 }
 
-Case attending(int64_t sequences, int64_t length, Heads heads) {
+Case attention_case(int64_t sequences, int64_t length, Heads heads) {
   return {fmt::format("attention {}x{} heads {}/{}x{}", sequences, length, heads.queries, heads.keys, heads.size),
           sequences, length, [=](Trial& t) { t.output(attention(t, t.input(heads.columns()), heads)); }};
 }
 
-Case turning(int64_t sequences, int64_t length, Heads heads, bool normalised, bool gains) {
+Case rope(int64_t sequences, int64_t length, Heads heads, bool normalised, bool gains) {
   const auto record = [=](Trial& t) {
     HeadNorm norm{normalised, kEpsilon};
     if (gains) norm = {true, kEpsilon, t.vector(heads.size, 1), t.vector(heads.size, 1)};
@@ -135,7 +146,7 @@ Case recurrence(int64_t sequences, int64_t length, int64_t heads, bool blends, d
   return {.name = name, .sequences = sequences, .length = length, .record = record, .slack = 3};
 }
 
-Case sparsely_attending(int64_t sequences, int64_t length, int64_t heads) {
+Case sparse_attention_case(int64_t sequences, int64_t length, int64_t heads) {
   const bool chooses = length > sparse::kBudget * sparse::kChunk;
   return {fmt::format("sparse attention {}x{} heads {}{}", sequences, length, heads, chooses ? ", stepwise" : ""),
           sequences, length, [=](Trial& t) { t.output(sparse_attention(t, t.input(3 * heads * sparse::kHead))); }};
@@ -197,7 +208,7 @@ Case optimizer(OptimizerKind kind, int64_t rows, int64_t cols, double slack) {
   const auto update = [=](Recorder& r) {
     const OptimizerConfig config{.kind = kind, .epsilon = 1e-3, .weight_decay = 0.1};
     record_clip(r, config);
-    for (const OptimizerState& state : record_update(r, config)) Trial(r, {}).result(state.name, state.tensor);
+    for (const OptimizerState& state : record_update(r, config)) Trial(r).result(state.name, state.tensor);
   };
   return {.name = fmt::format("{} {}x{}", name_of(kind), rows, cols),
           .length = rows,
@@ -215,7 +226,7 @@ Case exact_sr4(int64_t rows, int64_t cols) {
     record_update(r, config);
     const Tensor view = r.temporary(rows, cols);
     r.emit(Ternarise{r.parameters().master.view(0, rows, cols), view});
-    Trial(r, {}).result("ternary view", view);
+    Trial(r).result("ternary view", view);
   };
   return {.name = fmt::format("sr4 and ternarise {}x{}", rows, cols), .record = record, .update = update, .slack = 0};
 }
@@ -250,6 +261,7 @@ std::vector<Case> make_cases() {
       embedding(3, 7, 259, 30, true),
       embedding(4, 300, 50, 72, false),
       for_gpu(embedding(16, 512, 70000, 16, true)),
+      packed(embedding(3, 7, 40, 24, true), {2, 7, 1}),
       decoding(embedding(1, 5, 40, 24, true)),
 
       product(1, 1, 1, true),
@@ -291,30 +303,33 @@ std::vector<Case> make_cases() {
       for_gpu(feed_forward(swiglu, 304, 80, 448)),
       for_gpu(feed_forward(relu2, 400, 144, 400)),
 
-      attending(1, 1, {1, 1, 2}),
-      attending(3, 7, {3, 3, 10}),
-      attending(2, 33, {4, 2, 16}),
-      attending(1, 257, {2, 1, 64}),
-      attending(2, 128, {2, 2, 64}),
-      attending(1, 70, {1, 1, 136}),
-      for_gpu(attending(3, 448, {3, 3, 64})),
-      for_gpu(attending(14, 192, {4, 2, 64})),
-      for_gpu(attending(2, 320, {6, 2, 64})),
-      for_gpu(attending(36, 192, {4, 4, 64})),  // more jobs than twice the multiprocessors
-      for_gpu(attending(2, 256, {4, 2, 128})),
-      decoding(attending(1, 1, {4, 2, 64})),
-      decoding(attending(1, 150, {3, 3, 10})),
+      attention_case(1, 1, {1, 1, 2}),
+      attention_case(3, 7, {3, 3, 10}),
+      attention_case(2, 33, {4, 2, 16}),
+      attention_case(1, 257, {2, 1, 64}),
+      attention_case(2, 128, {2, 2, 64}),
+      attention_case(1, 70, {1, 1, 136}),
+      for_gpu(attention_case(3, 448, {3, 3, 64})),
+      for_gpu(attention_case(14, 192, {4, 2, 64})),
+      for_gpu(attention_case(2, 320, {6, 2, 64})),
+      for_gpu(attention_case(36, 192, {4, 4, 64})),  // more jobs than twice the multiprocessors
+      for_gpu(attention_case(2, 256, {4, 2, 128})),
+      for_cpu(packed(attention_case(4, 70, {4, 2, 16}), {70, 1, 0, 33})),
+      decoding(attention_case(1, 1, {4, 2, 64})),
+      decoding(attention_case(1, 150, {3, 3, 10})),
 
-      turning(3, 7, {3, 1, 10}, false, false),
-      turning(2, 33, {4, 2, 64}, true, true),
-      turning(1, 9, {2, 2, 144}, true, false),
-      turning(2, 5, {1, 1, 6}, true, true),
-      decoding(turning(1, 5, {2, 1, 16}, true, true)),
+      rope(3, 7, {3, 1, 10}, false, false),
+      rope(2, 33, {4, 2, 64}, true, true),
+      rope(1, 9, {2, 2, 144}, true, false),
+      rope(2, 5, {1, 1, 6}, true, true),
+      packed(rope(3, 9, {4, 2, 64}, true, true), {4, 9, 1}),
+      decoding(rope(1, 5, {2, 1, 16}, true, true)),
 
       shifting(1, 1, 64, 1),
       shifting(3, 7, 64, 6),
       shifting(2, 50, 192, 1),
       for_gpu(shifting(9, 301, 320, 6)),
+      packed(shifting(4, 9, 64, 6), {1, 9, 2, 5}),
       decoding(shifting(1, 1, 64, 6)),
       decoding(shifting(1, 37, 128, 1)),
 
@@ -324,17 +339,18 @@ std::vector<Case> make_cases() {
       recurrence(1, 40, 1, true, -6, true),
       for_gpu(recurrence(3, 200, 3, true, -3)),
       for_gpu(recurrence(1, 1100, 1, true, -5)),
+      for_cpu(packed(recurrence(3, 19, 1, true, -2), {3, 0, 19})),
       decoding(recurrence(1, 1, 2, true, -2)),
       decoding(recurrence(1, 21, 1, false, -2)),
 
-      sparsely_attending(1, 1, 1),
-      sparsely_attending(2, 70, 2),
-      sparsely_attending(1, 400, 1),
-      for_gpu(sparsely_attending(2, 700, 2)),
-      for_gpu(sparsely_attending(2, 448, 2)),
-      for_gpu(sparsely_attending(1, 2048, 1)),
-      decoding(sparsely_attending(1, 1, 2)),
-      decoding(sparsely_attending(1, 200, 2)),
+      sparse_attention_case(1, 1, 1),
+      sparse_attention_case(2, 70, 2),
+      sparse_attention_case(1, 400, 1),
+      for_gpu(sparse_attention_case(2, 700, 2)),
+      for_gpu(sparse_attention_case(2, 448, 2)),
+      for_gpu(sparse_attention_case(1, 2048, 1)),
+      decoding(sparse_attention_case(1, 1, 2)),
+      decoding(sparse_attention_case(1, 200, 2)),
 
       quantising(5, 7),
       quantising(37, 512),

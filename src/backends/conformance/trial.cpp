@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <set>
 
 #include "core/fail.h"
@@ -22,15 +23,25 @@ constexpr float kInverseTokens = 0.25F;
 
 float noise(uint32_t stream, int64_t index) { return 2 * uniform(philox(7, index, stream, 0, 0).word[0]) - 1; }
 
+float token_weight(int64_t row) { return std::array{1.0F, 0.5F, -0.75F, 1.0F, 2.0F, 0.0F}.at(row % 6); }
+
 // Skewed, as text is, so that some ids repeat often. A target is left out now and then.
-std::vector<int32_t> random_ids(const Case& test, uint32_t stream, bool with_gaps) {
-  std::vector<int32_t> ids(test.sequences * test.length);
-  for (int64_t i = 0; i < std::ssize(ids); ++i) {
-    ids[i] = static_cast<int32_t>(static_cast<double>(test.vocab) * std::pow(noise(stream, i), 4));
-    if (with_gaps && i % 7 == 3) ids[i] = -1;
+void upload_batch(Executable& executable, const Case& test, const BatchTensors& tensors, int64_t start) {
+  const auto id = [&](uint32_t stream, int64_t row) {
+    if (row == 0) return static_cast<int32_t>(test.vocab - 1);
+    return static_cast<int32_t>(static_cast<double>(test.vocab) * std::pow(noise(stream, row), 4));
+  };
+  Batch batch(tensors);
+  int64_t row = 0;
+  for (const int64_t length : test.lengths.empty() ? std::vector(test.sequences, test.length) : test.lengths) {
+    const Batch::Rows rows = batch.add(1, length, start);
+    for (int64_t i = 0; i < length; ++i, ++row) {
+      rows.tokens[i] = id(1, row);
+      rows.targets[i] = row % 7 == 3 ? kNoTarget : id(2, row);
+      rows.weights[i] = token_weight(row);
+    }
   }
-  ids[0] = static_cast<int32_t>(test.vocab - 1);
-  return ids;
+  executable.upload(tensors.buffer, batch.finish());
 }
 
 // No memory is shared, so that what an op fails to write stays poisoned. Only the libraries' large workspaces are.
@@ -104,7 +115,7 @@ Results collect(Executable& executable, const Parameters& parameters, bool with_
   // Both micro-batches see the same inputs.
   std::vector<float> objective = results[results.contains("losses") ? "losses" : "output"];
   for (int64_t i = 0; i < std::ssize(objective); ++i) {
-    objective[i] *= 2 * (results.contains("losses") ? kInverseTokens : noise(0, i));
+    objective[i] *= 2 * (results.contains("losses") ? kInverseTokens * token_weight(i) : noise(0, i));
   }
   results["objective"] = std::move(objective);
   return results;
@@ -148,19 +159,16 @@ void Trial::output(const Tensor& x) {
 }
 
 void Trial::loss(const Head& head, int64_t chunk) {
-  const Tensor losses = recorder_.temporary(rows(), 1, DType::f32);
-  head_loss(recorder_, head, targets_, losses, chunk);
-  result("losses", losses);
+  const bool training = recorder_.pass().mode == Mode::train;
+  result("losses", head_loss(recorder_, head, chunk, training ? recorder_.batch().weights : Tensor{}));
 }
 
 Results run_case(const Case& test, Backend& backend, Precision precision, const WeightSource& weights) {
   const bool training = test.mode == Mode::train;
   Program program{.precision = precision};
-  const Tensor targets = program.allocate(test.sequences * test.length, 1, DType::i32, Purpose::state);
+  const int64_t packed_rows = std::reduce(test.lengths.begin(), test.lengths.end());
   Pass pass{.mode = test.mode,
-            .tokens = program.allocate(targets.rows, 1, DType::i32, Purpose::state),
-            .length = test.length,
-            .start = test.mode == Mode::decode ? program.allocate(1, 1, DType::i32, Purpose::state) : Tensor{},
+            .batch = BatchTensors::allocate(program, test.sequences, test.length, packed_rows),
             .capacity = 2 * test.length + 3,
             .step = program.allocate_struct(StepInput{0.5, 2, 4, 0.9F, kInverseTokens, 3, 4, 5}),
             .result = program.allocate_struct<StepResult>(),
@@ -168,15 +176,15 @@ Results run_case(const Case& test, Backend& backend, Precision precision, const 
             .seed = 11};
   Parameters parameters = Recorder::declared_by(
       [&](Recorder& recorder) {
-        Trial trial(recorder, targets);
+        Trial trial(recorder);
         test.record(trial);
       },
-      test.sequences, test.length);
+      packed_rows > 0 ? 1 : test.sequences, packed_rows > 0 ? packed_rows : test.length);
   parameters.allocate(program, training);
   for (const bool accumulate : {false, true}) {
     pass.accumulate = accumulate;
     Recorder recorder(program, parameters, pass);
-    Trial trial(recorder, targets);
+    Trial trial(recorder);
     test.record(trial);
     program.add_routine("micro-batch", recorder.finish());
   }
@@ -189,16 +197,14 @@ Results run_case(const Case& test, Backend& backend, Precision precision, const 
   MemoryPlan plan = guarded_plan(program, backend.target());
   Executable executable(backend, std::move(program), std::move(plan));
   executable.load(parameters, weights);
-  executable.upload(pass.tokens, random_ids(test, 1, false).data());
-  executable.upload(targets, random_ids(test, 2, true).data());
+  upload_batch(executable, test, pass.batch, 0);
   for (int round = 0; rescale >= 0 && round < kFp8CalibrationRounds; ++round) {
     executable.run(0);
     executable.run(rescale);
   }
   poison_all(executable, parameters);
   executable.run(0);
-  const auto second_start = static_cast<int32_t>(test.length);
-  if (pass.start) executable.upload(pass.start, &second_start);
+  if (test.mode == Mode::decode) upload_batch(executable, test, pass.batch, test.length);
   for (const int routine : {1, update, update}) executable.run(routine);
   check_guards(executable);
   return collect(executable, parameters, test.update != nullptr);

@@ -15,11 +15,11 @@ namespace lmsmith {
 // What a case records on. The parameters' gradients are results too.
 class Trial {
  public:
-  Trial(Recorder& recorder, const Tensor& targets) : recorder_(recorder), targets_(targets) {}
+  explicit Trial(Recorder& recorder) : recorder_(recorder) {}
 
   operator Recorder&() { return recorder_; }  // NOLINT(google-explicit-constructor): ops take it as it is
   Recorder& recorder() { return recorder_; }
-  int64_t rows() const { return recorder_.pass().tokens.size(); }
+  int64_t rows() const { return recorder_.batch().rows(); }
 
   // Parameters: a matrix that keeps its input's size, a vector around `centre`, and one read as an activation.
   Tensor weight(int64_t outputs, int64_t inputs, int64_t padding_rows = 0);
@@ -34,7 +34,6 @@ class Trial {
 
  private:
   Recorder& recorder_;
-  Tensor targets_;
   int parameters_ = 0;
 };
 
@@ -47,9 +46,11 @@ struct Case {
   Mode mode = Mode::train;
   // Recorded as a routine of its own after the micro-batches, and run twice; the weights are then results.
   std::function<void(Recorder&)> update;
-  double slack = 1;      // on the precision's tolerance
-  bool fp8 = false;      // whether FP8 changes anything here
-  bool for_gpu = false;  // sized to fill a GPU, and only slow elsewhere
+  double slack = 1;              // on the precision's tolerance
+  bool fp8 = false;              // whether FP8 changes anything here
+  bool for_gpu = false;          // sized to fill a GPU, and only slow elsewhere
+  bool for_cpu = false;          // no GPU kernel takes it
+  std::vector<int64_t> lengths;  // if not empty, the sequences have these, and lie end to end
 };
 
 const std::vector<Case>& conformance_cases();

@@ -82,27 +82,32 @@ void exponentiate(float* scores, int64_t keys, int64_t first_query, float* maxim
 struct HeadView {
   Matrix queries, keys, values, out;
   float* log_sum;
+  int64_t length;
 };
 
 HeadView head_view(const Attention& op, int64_t index) {
   const Heads& heads = op.heads;
-  const int64_t row = index / heads.queries * op.length;
+  const auto [row, end] = rows_of(op, index / heads.queries);
   const int64_t head = index % heads.queries;
   const int64_t shared = head / (heads.queries / heads.keys) * heads.size;
   const Matrix keys =
       op.cache ? Matrix(op.cache).from(0, shared) : Matrix(op.qkv).from(row, heads.key_column() + shared);
-  return {Matrix(op.qkv).from(row, head * heads.size), keys, keys.from(0, heads.keys * heads.size),
-          Matrix(op.out).from(row, head * heads.size), (Array(op.log_sum) + index * op.length).floats()};
+  return {Matrix(op.qkv).from(row, head * heads.size),
+          keys,
+          keys.from(0, heads.keys * heads.size),
+          Matrix(op.out).from(row, head * heads.size),
+          (Array(op.log_sum) + (row * heads.queries + head * (end - row))).floats(),
+          end - row};
 }
 
 void attend_in_groups(const Attention& op, int64_t index, Carver scratch) {
   const HeadView head = head_view(op, index);
   const HeadView next = head_view(op, (index + 1) % (op.sequences() * op.heads.queries));
-  Lookahead ahead = first_rows_of({next.keys, next.values, next.queries, next.out}, op.length, op.heads.size);
+  Lookahead ahead = first_rows_of({next.keys, next.values, next.queries, next.out}, next.length, op.heads.size);
   const int64_t size = op.heads.size;
   const int64_t padded = padded_size(op.heads);
   const int64_t start = start_of(op.start);
-  const int64_t positions = start + op.length;
+  const int64_t positions = start + head.length;
   float* keys = scratch.take(positions * padded);
   float* values = scratch.take(positions * padded);
   float* columns = scratch.take(padded * kQueries);
@@ -111,8 +116,8 @@ void attend_in_groups(const Attention& op, int64_t index, Carver scratch) {
   widen(head.keys, keys, padded, positions, size);
   widen(head.values, values, padded, positions, size);
 
-  for (int64_t t = 0; t < op.length; t += kQueries) {
-    const int64_t count = std::min(kQueries, op.length - t);
+  for (int64_t t = 0; t < head.length; t += kQueries) {
+    const int64_t count = std::min(kQueries, head.length - t);
     widen_transposed(head.queries.from(t, 0), columns, kQueries, count, size);
     for_patches(start + t, count, positions, [&](const Patch& p) {
       multiply(scoring(keys + p.key * padded, columns + p.query, scores + p.key * kQueries + p.query, p.keys, p.queries,
@@ -195,6 +200,8 @@ class HeadBackward {
   HeadBackward(const AttentionBackward& op, int64_t sequence, Carver scratch)
       : op_(op),
         sequence_(sequence),
+        first_row_(rows_of(op, sequence).first),
+        length_(rows_of(op, sequence).size()),
         size_(op.heads.size),
         padded_(padded_size(op.heads)),
         keys_(scratch.take(op.length * padded_)),
@@ -212,34 +219,34 @@ class HeadBackward {
   void run(int64_t key_head) {
     const int64_t key = op_.heads.key_column() + key_head * size_;
     const int64_t value = op_.heads.value_column() + key_head * size_;
-    widen(at(op_.qkv, 0, key), keys_, padded_, op_.length, size_);
-    widen(at(op_.qkv, 0, value), values_, padded_, op_.length, size_);
+    widen(at(op_.qkv, 0, key), keys_, padded_, length_, size_);
+    widen(at(op_.qkv, 0, value), values_, padded_, length_, size_);
     ahead_ = rows_of_task(sequence_ * op_.heads.keys + key_head + 1);
-    std::fill_n(d_keys_, op_.length * padded_, 0.0F);
-    std::fill_n(d_values_, op_.length * padded_, 0.0F);
+    std::fill_n(d_keys_, length_ * padded_, 0.0F);
+    std::fill_n(d_values_, length_ * padded_, 0.0F);
     const int64_t sharing = op_.heads.queries / op_.heads.keys;
     for (int64_t head = key_head * sharing; head < (key_head + 1) * sharing; ++head) {
-      for (int64_t t = 0; t < op_.length; t += kQueries) run_group(head, t, std::min(kQueries, op_.length - t));
+      for (int64_t t = 0; t < length_; t += kQueries) run_group(head, t, std::min(kQueries, length_ - t));
     }
-    copy_rows({d_keys_, padded_}, at(op_.d_qkv, 0, key), op_.length, size_, score_scale(op_.heads));
-    copy_rows({d_values_, padded_}, at(op_.d_qkv, 0, value), op_.length, size_);
+    copy_rows({d_keys_, padded_}, at(op_.d_qkv, 0, key), length_, size_, score_scale(op_.heads));
+    copy_rows({d_values_, padded_}, at(op_.d_qkv, 0, value), length_, size_);
   }
 
  private:
   Matrix at(const Tensor& tensor, int64_t t, int64_t column) const {
-    return Matrix(tensor).from(sequence_ * op_.length + t, column);
+    return Matrix(tensor).from(first_row_ + t, column);
   }
 
   Lookahead rows_of_task(int64_t index) const {
     const Heads& heads = op_.heads;
-    const int64_t row = index / heads.keys % op_.sequences() * op_.length;
+    const Range rows = rows_of(op_, index / heads.keys % op_.sequences());
     const int64_t shared = index % heads.keys * size_;
     const int64_t query = shared * (heads.queries / heads.keys);
-    const auto part = [&](const Tensor& tensor, int64_t column) { return Matrix(tensor).from(row, column); };
+    const auto part = [&](const Tensor& tensor, int64_t column) { return Matrix(tensor).from(rows.first, column); };
     return first_rows_of({part(op_.qkv, heads.key_column() + shared), part(op_.qkv, heads.value_column() + shared),
                           part(op_.qkv, query), part(op_.d_out, query), part(op_.out, query), part(op_.d_qkv, query),
                           part(op_.d_qkv, heads.key_column() + shared), part(op_.d_qkv, heads.value_column() + shared)},
-                         op_.length, size_);
+                         rows.size(), size_);
   }
 
   void run_group(int64_t head, int64_t t, int64_t count) {
@@ -250,7 +257,7 @@ class HeadBackward {
     widen_transposed({d_out_, padded_}, d_out_columns_, kQueries, count, padded_);
     float log_sums[kQueries] = {};
     float expected[kQueries] = {};
-    std::copy_n(op_.log_sum.data<float>() + (sequence_ * op_.heads.queries + head) * op_.length + t, count, log_sums);
+    std::copy_n(op_.log_sum.data<float>() + first_row_ * op_.heads.queries + head * length_ + t, count, log_sums);
     for (int64_t i = 0; i < count; ++i) expected[i] = dot(d_out_ + i * padded_, at(op_.out, t, column)[i], size_);
 
     for_patches(t, count, kKeys, [&](const Patch& p) {
@@ -286,7 +293,7 @@ class HeadBackward {
   }
 
   const AttentionBackward& op_;
-  int64_t sequence_, size_, padded_;
+  int64_t sequence_, first_row_, length_, size_, padded_;
   float *keys_, *values_, *d_keys_, *d_values_;                             // of the whole sequence
   float *queries_, *query_columns_, *d_out_, *d_out_columns_, *d_queries_;  // of a group
   float *weights_, *d_scores_;

@@ -10,7 +10,7 @@ void embed(const Embed& op, Context& context) {
   context.split(op.out.rows, op.out.cols, [&](Part part) {
     for (int64_t row = part.begin; row < part.end; ++row) {
       const Array token = Matrix(op.table)[op.tokens.data<int32_t>()[row]];
-      const Array position = Matrix(op.positions)[start_of(op.start) + row % op.length];
+      const Array position = Matrix(op.position_table)[op.positions.data<int32_t>()[row]];
       const Array out = Matrix(op.out)[row];
       for_lanes(op.out.cols,
                 [&](Lanes at) LMSMITH_INLINE { out.set(at, position ? token[at] + position[at] : token[at]); });
@@ -23,11 +23,8 @@ void embed_backward(const EmbedBackward& op, Context& context) {
   const int64_t tasks = context.pool.threads();
   context.pool.run(tasks, [&](int64_t task, int /*thread*/) {
     for (int64_t row = 0; row < op.d_out.rows; ++row) {
-      const auto add_to = [&](const Tensor& table, int64_t index) {
-        if (table && index % tasks == task) add_scaled(Matrix(table)[index], 1, Matrix(op.d_out)[row], op.d_out.cols);
-      };
-      add_to(op.d_table, op.tokens.data<int32_t>()[row]);
-      add_to(op.d_positions, row % op.length);
+      const int64_t id = op.ids.data<int32_t>()[row];
+      if (id % tasks == task) add_scaled(Matrix(op.d_table)[id], 1, Matrix(op.d_out)[row], op.d_out.cols);
     }
   });
 }

@@ -52,9 +52,10 @@ void cross_entropy(const CrossEntropy& op, Context& context) {
     for (int64_t row = part.begin; row < part.end; ++row) {
       const int32_t target = op.targets.data<int32_t>()[row];
       const Array d_logits = Matrix(op.d_logits)[row];
+      const float factor = op.weights ? op.weights.data<float>()[row] * scale : 0;
       op.losses.data<float>()[row] = target < 0 ? 0
                                                 : cross_entropy_row(op.shape, Matrix(op.logits)[row], target, d_logits,
-                                                                    scale, context.of_thread(part.thread));
+                                                                    factor, context.of_thread(part.thread));
       const int64_t written = target < 0 ? 0 : op.shape.vocab;
       if (d_logits) std::memset((d_logits + written).bytes(), 0, (op.logits.cols - written) * d_logits.element_bytes());
     }

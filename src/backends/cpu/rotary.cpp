@@ -51,7 +51,7 @@ void rotary(const Rotary& op, Context& context) {
   const int64_t size = op.heads.size;
   context.split(op.in.rows, op.in.cols, [&](Part part) {
     for (int64_t row = part.begin; row < part.end; ++row) {
-      const Rotation rotation(context.of_thread(part.thread), Matrix(op.cos_sin)[start_of(op.start) + row % op.length],
+      const Rotation rotation(context.of_thread(part.thread), Matrix(op.cos_sin)[op.positions.data<int32_t>()[row]],
                               size);
       for (int64_t h = 0; h < op.heads.queries + op.heads.keys; ++h) {
         const Array head = Matrix(op.in)[row] + h * size;
@@ -85,7 +85,8 @@ void rotary_backward(const RotaryBackward& op, Context& context) {
     std::fill_n(d_gains, 2 * size, 0.0F);
     float* rotated = context.of_thread(part.thread) + size;
     for (int64_t row = part.begin; row < part.end; ++row) {
-      const Rotation rotation(context.of_thread(part.thread), Matrix(op.cos_sin)[row % op.length], size);
+      const Rotation rotation(context.of_thread(part.thread), Matrix(op.cos_sin)[op.positions.data<int32_t>()[row]],
+                              size);
       for (int64_t h = 0; h < op.heads.queries + op.heads.keys; ++h) {
         const Array d_head = Matrix(op.d_in)[row] + h * size;
         rotation.apply(Matrix(op.d_out)[row] + h * size, 1, {}, -1, op.norm.enabled ? rotated : d_head);

@@ -11,7 +11,7 @@ void token_shift(const TokenShift& op, Context& context) {
   context.split(op.in.rows, op.in.cols * op.mixes.rows, [&](Part part) {
     for (int64_t row = part.begin; row < part.end; ++row) {
       const Array x = in[row];
-      const Array before = row % op.length == 0 ? op.previous : in[row - 1];
+      const Array before = row == 0 || op.positions.data<int32_t>()[row] == 0 ? op.previous : in[row - 1];
       for (int64_t m = 0; m < op.mixes.rows; ++m) {
         const Array mix = Matrix(op.mixes)[m];
         const Array out = Matrix(op.out[m])[row];
@@ -31,8 +31,8 @@ void token_shift_backward(const TokenShiftBackward& op, Context& context) {
     const Matrix in = op.in;
     const Matrix mixes = op.mixes;
     for (int64_t row = part.begin; row < part.end; ++row) {
-      const bool first = row % op.length == 0;
-      const bool last = (row + 1) % op.length == 0;
+      const bool first = op.positions.data<int32_t>()[row] == 0;
+      const bool last = row + 1 == op.in.rows || op.positions.data<int32_t>()[row + 1] == 0;
       for_lanes(op.in.cols, [&](Lanes at) LMSMITH_INLINE {
         const Vec change = (first ? splat(0) : in[row - 1][at]) - in[row][at];
         Vec d_in = splat(0);
@@ -87,9 +87,10 @@ struct Place {
   int64_t t = 0;
   const Inputs* d_in = nullptr;
   Channels* sums = nullptr;
+  Range rows = rows_of(layer, task / layer.heads());
 
   int64_t column() const { return task % layer.heads() * kHead; }
-  Array in(const Tensor& tensor) const { return Matrix(tensor)[task / layer.heads() * layer.length + t] + column(); }
+  Array in(const Tensor& tensor) const { return Matrix(tensor)[rows.first + t] + column(); }
   Matrix chunk_state() const { return Matrix(layer.states).from((task * layer.chunks() + t / kChunk) * kHead, 0); }
 
   bool blends() const { return static_cast<bool>(layer.in[kBlend]); }
@@ -131,7 +132,7 @@ void forward(const Wkv7& op, Context& context) {
     const Matrix carried = Matrix(op.state).from(task * kHead, 0);
     State state{};
     if (carried) read(carried, state);
-    for (Channels u; at.t < layer.length; ++at.t) {
+    for (Channels u; at.t < at.rows.size(); ++at.t) {
       if (layer.states && at.t % kChunk == 0) write(at.chunk_state(), state);
       const Token<Math> token(at);
       write(at.in(op.out), Token<Math>::output(at, advance(state, state, token.step, u), token.bonus(at)));
@@ -200,8 +201,8 @@ void backward(const Wkv7Backward& op, Context& context) {
     for (int64_t sequence = part; sequence < layer.sequences(); sequence += parts) {
       Place at{layer, sequence * layer.heads() + head, 0, &op.d_in, sums};
       State g{};
-      for (int64_t first = (layer.chunks() - 1) * kChunk; first >= 0; first -= kChunk) {
-        const int64_t count = std::min<int64_t>(kChunk, layer.length - first);
+      for (int64_t first = round_up(at.rows.size(), kChunk) - kChunk; first >= 0; first -= kChunk) {
+        const int64_t count = std::min<int64_t>(kChunk, at.rows.size() - first);
         at.t = first;
         read(at.chunk_state(), replay.states[0]);
         for (int64_t t = 0; t < count; ++t, ++at.t) {

@@ -31,8 +31,10 @@ Scratch one_sum(const T& /*op*/) {
 
 void reduce(const Reduce& op, Context& context) {
   const int64_t parts = context.split(op.in.size(), [&](Part part) {
-    *context.of_part(part.index) = sum_over(part, [in = Array(op.in), squares = op.squares](Lanes at)
-                                                      LMSMITH_INLINE { return squares ? in[at] * in[at] : in[at]; });
+    const Array in = op.in;
+    const Array factors = op.squares ? op.in : op.factors;
+    *context.of_part(part.index) =
+        sum_over(part, [&](Lanes at) LMSMITH_INLINE { return factors ? in[at] * factors[at] : in[at]; });
   });
   context.gather(parts, 0, op.out);
 }

@@ -22,6 +22,18 @@ int64_t shared_column(const Heads& heads, int64_t query_head) {
   return query_head / (heads.queries / heads.keys) * heads.size;
 }
 
+// Calls body(row, its place in its sequence, head, the index of their log-sum-exp).
+template <class AttentionOp, class Body>
+void for_each_query(const AttentionOp& op, const Body& body) {
+  for (int64_t sequence = 0; sequence < op.sequences(); ++sequence) {
+    const Range rows = rows_of(op, sequence);
+    for (int64_t t = 0; t < rows.size(); ++t) {
+      for (int64_t h = 0; h < op.heads.queries; ++h)
+        body(rows.first + t, t, h, rows.first * op.heads.queries + h * rows.size() + t);
+    }
+  }
+}
+
 void attention(const Attention& op) {
   const Heads& heads = op.heads;
   const int64_t start = start_of(op.start);
@@ -32,26 +44,23 @@ void attention(const Attention& op) {
   Matrix qkv(op.qkv);
   Matrix cache(op.cache.slice_rows(0, start + op.length));
   Matrix out = Matrix::zeros_like(op.out);
-  Matrix log_sum(op.sequences() * heads.queries, op.length);
-  for (int64_t row = 0; row < qkv.rows(); ++row) {
-    const int64_t t = row % op.length;
-    for (int64_t h = 0; h < heads.queries; ++h) {
-      const auto key = [&](int64_t s) {
-        return (op.cache ? &cache(s, 0) : &qkv(row - t + s, heads.key_column())) + shared_column(heads, h);
-      };
-      std::vector<double> scores;
-      for (int64_t s = 0; s <= start + t; ++s) {
-        scores.push_back(dot(&qkv(row, h * heads.size), key(s), heads.size) / std::sqrt(heads.size));
-      }
-      const double top = std::ranges::max(scores);
-      double sum = 0;
-      for (const double score : scores) sum += std::exp(score - top);
-      log_sum(row / op.length * heads.queries + h, t) = top + std::log(sum);
-      for (int64_t s = 0; s <= start + t; ++s) {
-        add_scaled(&out(row, h * heads.size), std::exp(scores[s] - top) / sum, key(s) + kv_columns / 2, heads.size);
-      }
+  Matrix log_sum(qkv.rows(), heads.queries);
+  for_each_query(op, [&](int64_t row, int64_t t, int64_t h, int64_t index) {
+    const auto key = [&](int64_t s) {
+      return (op.cache ? &cache(s, 0) : &qkv(row - t + s, heads.key_column())) + shared_column(heads, h);
+    };
+    std::vector<double> scores;
+    for (int64_t s = 0; s <= start + t; ++s) {
+      scores.push_back(dot(&qkv(row, h * heads.size), key(s), heads.size) / std::sqrt(heads.size));
     }
-  }
+    const double top = std::ranges::max(scores);
+    double sum = 0;
+    for (const double score : scores) sum += std::exp(score - top);
+    log_sum[index] = top + std::log(sum);
+    for (int64_t s = 0; s <= start + t; ++s) {
+      add_scaled(&out(row, h * heads.size), std::exp(scores[s] - top) / sum, key(s) + kv_columns / 2, heads.size);
+    }
+  });
   out.store(op.out);
   log_sum.store(op.log_sum);
 }
@@ -64,23 +73,20 @@ void attention_backward(const AttentionBackward& op) {
   Matrix d_out(op.d_out);
   const Matrix log_sum(op.log_sum);
   Matrix d_qkv = Matrix::zeros_like(op.d_qkv);
-  for (int64_t row = 0; row < qkv.rows(); ++row) {
-    const int64_t t = row % op.length;
-    for (int64_t h = 0; h < heads.queries; ++h) {
-      const int64_t q = h * heads.size;
-      const int64_t k = heads.key_column() + shared_column(heads, h);
-      const int64_t v = heads.value_column() + shared_column(heads, h);
-      const double expected = dot(&d_out(row, q), &out(row, q), heads.size);
-      for (int64_t s = row - t; s <= row; ++s) {
-        const double score = scale * dot(&qkv(row, q), &qkv(s, k), heads.size);
-        const double weight = std::exp(score - log_sum(row / op.length * heads.queries + h, t));
-        const double d_score = weight * (dot(&d_out(row, q), &qkv(s, v), heads.size) - expected);
-        add_scaled(&d_qkv(row, q), scale * d_score, &qkv(s, k), heads.size);
-        add_scaled(&d_qkv(s, k), scale * d_score, &qkv(row, q), heads.size);
-        add_scaled(&d_qkv(s, v), weight, &d_out(row, q), heads.size);
-      }
+  for_each_query(op, [&](int64_t row, int64_t t, int64_t h, int64_t index) {
+    const int64_t q = h * heads.size;
+    const int64_t k = heads.key_column() + shared_column(heads, h);
+    const int64_t v = heads.value_column() + shared_column(heads, h);
+    const double expected = dot(&d_out(row, q), &out(row, q), heads.size);
+    for (int64_t s = row - t; s <= row; ++s) {
+      const double score = scale * dot(&qkv(row, q), &qkv(s, k), heads.size);
+      const double weight = std::exp(score - log_sum[index]);
+      const double d_score = weight * (dot(&d_out(row, q), &qkv(s, v), heads.size) - expected);
+      add_scaled(&d_qkv(row, q), scale * d_score, &qkv(s, k), heads.size);
+      add_scaled(&d_qkv(s, k), scale * d_score, &qkv(row, q), heads.size);
+      add_scaled(&d_qkv(s, v), weight, &d_out(row, q), heads.size);
     }
-  }
+  });
   d_qkv.store(op.d_qkv);
 }
 
@@ -109,7 +115,7 @@ void rotary(const Rotary& op) {
       double* head = &x(row, h * size);
       const double scale = op.norm.enabled ? inverse_rms(head, size, op.norm.epsilon) : 1;
       for (int64_t j = 0; j < size; ++j) head[j] *= scale * (h < op.heads.queries ? query_gain : key_gain)[j];
-      rotate(head, &cos_sin(start_of(op.start) + row % op.length, 0), size, 1);
+      rotate(head, &cos_sin(op.positions.data<int32_t>()[row], 0), size, 1);
     }
   }
   x.store(op.out);
@@ -125,7 +131,7 @@ void rotary_backward(const RotaryBackward& op) {
   for (int64_t row = 0; row < d.rows(); ++row) {
     for (int64_t h = 0; h < op.heads.queries + op.heads.keys; ++h) {
       double* d_head = &d(row, h * size);
-      rotate(d_head, &cos_sin(row % op.length, 0), size, -1);
+      rotate(d_head, &cos_sin(op.positions.data<int32_t>()[row], 0), size, -1);
       if (!op.norm.enabled) continue;
       const size_t kind = h < op.heads.queries ? 0 : 1;
       const double* head = &x(row, h * size);

@@ -15,7 +15,7 @@ namespace {
 void embed(const Embed& op) {
   for (int64_t i = 0; i < op.out.rows; ++i) {
     Matrix row(op.table.slice_rows(op.tokens.data<int32_t>()[i], 1));
-    const Matrix position(op.positions.slice_rows(start_of(op.start) + i % op.length, 1), 1, row.cols(), 0);
+    const Matrix position(op.position_table.slice_rows(op.positions.data<int32_t>()[i], 1), 1, row.cols(), 0);
     for (int64_t j = 0; j < row.cols(); ++j) row[j] += position[j];
     row.store(op.out.slice_rows(i, 1));
   }
@@ -24,15 +24,10 @@ void embed(const Embed& op) {
 void embed_backward(const EmbedBackward& op) {
   const Matrix d_out(op.d_out);
   Matrix d_table(op.d_table);
-  Matrix d_positions(op.d_positions, op.length, d_out.cols(), 0);
   for (int64_t i = 0; i < d_out.rows(); ++i) {
-    for (int64_t j = 0; j < d_out.cols(); ++j) {
-      d_table(op.tokens.data<int32_t>()[i], j) += d_out(i, j);
-      d_positions(i % op.length, j) += d_out(i, j);
-    }
+    for (int64_t j = 0; j < d_out.cols(); ++j) d_table(op.ids.data<int32_t>()[i], j) += d_out(i, j);
   }
   d_table.store(op.d_table);
-  d_positions.store(op.d_positions);
 }
 
 double unit_of(const Tensor& scale) { return scale ? scale.data<Fp8Scale>()->unit : 1; }
@@ -111,6 +106,7 @@ void cross_entropy(const CrossEntropy& op) {
   const auto [vocab, cap, penalty] = op.shape;
   const double scale =
       op.d_logits ? double{op.step.data<StepInput>()->inverse_tokens} * op.result.data<StepResult>()->loss_scale : 0;
+  const Matrix weights(op.weights, op.logits.rows, 1, 0);
   Matrix losses(op.logits.rows, 1);
   for (int64_t i = 0; i < op.logits.rows; ++i) {
     const int32_t target = op.targets.data<int32_t>()[i];
@@ -123,7 +119,7 @@ void cross_entropy(const CrossEntropy& op) {
     if (target >= 0) losses[i] = std::log(sum) + z[top] - z[target];
     for (int64_t j = 0; target >= 0 && j < vocab; ++j) {
       const double d_z = std::exp(z[j] - z[top]) / sum - (j == target ? 1 : 0) + (j == top ? penalty * z[top] : 0);
-      d_logits[j] = scale * d_z * (cap > 0 ? 1 - z[j] * z[j] / cap / cap : 1);
+      d_logits[j] = weights[i] * scale * d_z * (cap > 0 ? 1 - z[j] * z[j] / cap / cap : 1);
     }
     d_logits.store(op.d_logits.slice_rows(i, 1));
   }

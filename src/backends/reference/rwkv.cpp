@@ -17,7 +17,8 @@ void token_shift(const TokenShift& op) {
   for (int64_t m = 0; m < mixes.rows(); ++m) {
     for (int64_t i = 0; i < in.rows(); ++i) {
       for (int64_t j = 0; j < in.cols(); ++j) {
-        out(i, j) = in(i, j) + mixes(m, j) * ((i % op.length == 0 ? previous[j] : in(i - 1, j)) - in(i, j));
+        const bool first = i == 0 || op.positions.data<int32_t>()[i] == 0;
+        out(i, j) = in(i, j) + mixes(m, j) * ((first ? previous[j] : in(i - 1, j)) - in(i, j));
       }
     }
     out.store(op.out.at(m));
@@ -34,7 +35,7 @@ void token_shift_backward(const TokenShiftBackward& op) {
     const Matrix d_out(op.d_out.at(m));
     for (int64_t i = 0; i < in.rows(); ++i) {
       for (int64_t j = 0; j < in.cols(); ++j) {
-        const bool first = i % op.length == 0;
+        const bool first = op.positions.data<int32_t>()[i] == 0;
         d_mixes(m, j) += d_out(i, j) * ((first ? 0 : in(i - 1, j)) - in(i, j));
         d_in(i, j) += d_out(i, j) * (1 - mixes(m, j));
         if (!first) d_in(i - 1, j) += d_out(i, j) * mixes(m, j);
@@ -99,13 +100,14 @@ State advanced(State state, const Step<Math>& step) {
 // The backward pass makes everything again, so nothing is kept for it.
 void wkv7(const Wkv7& op) {
   const Layer& layer = op.layer;
-  for (int64_t first = 0; first < op.out.rows; first += layer.length) {
+  for (int64_t sequence = 0; sequence < layer.sequences(); ++sequence) {
+    const auto [first, end] = rows_of(layer, sequence);
     for (int64_t head = 0; head < layer.heads(); ++head) {
       const Tensor carried = op.state.reshape(kHead, layer.width());
       Place at{layer, first, head};
       State state(kHead, Channels::all(0));
       for (int i = 0; carried && i < kHead; ++i) state[i] = at.read(carried, i);
-      for (; at.row < first + layer.length; ++at.row) {
+      for (; at.row < end; ++at.row) {
         const Token<Math> token(at);
         state = advanced(std::move(state), token.step);
         at.write(op.out, at.row, Token<Math>::output(at, times(state, token.step.r), token.bonus(at)));
@@ -137,13 +139,14 @@ Step<Math> step_back(const State& before, const State& after, const Step<Math>& 
 void wkv7_backward(const Wkv7Backward& op) {
   const Layer& layer = op.layer;
   Matrix d_vectors(kVectors, layer.width());
-  for (int64_t first = 0; first < op.d_out.rows; first += layer.length) {
+  for (int64_t sequence = 0; sequence < layer.sequences(); ++sequence) {
+    const auto [first, end] = rows_of(layer, sequence);
     for (int64_t head = 0; head < layer.heads(); ++head) {
       Place at{layer, first, head, &op.d_in, &d_vectors};
       State g(kHead, Channels::all(0));
       std::vector<State> states{g};
-      for (; at.row < first + layer.length; ++at.row) states.push_back(advanced(states.back(), Token<Math>(at).step));
-      for (int64_t t = layer.length - 1; t >= 0; --t) {
+      for (; at.row < end; ++at.row) states.push_back(advanced(states.back(), Token<Math>(at).step));
+      for (int64_t t = end - first - 1; t >= 0; --t) {
         at.row = first + t;
         const Token<Math> token(at);
         const Channels d_out = at.read(op.d_out, at.row);

@@ -11,8 +11,9 @@ namespace {
 
 void reduce(const Reduce& op) {
   const Matrix in(op.in);
+  const Matrix factors(op.squares ? op.in : op.factors, in.rows(), in.cols(), 1);
   Matrix sum(1, 1);
-  for (int64_t i = 0; i < in.size(); ++i) sum[0] += op.squares ? in[i] * in[i] : in[i];
+  for (int64_t i = 0; i < in.size(); ++i) sum[0] += in[i] * factors[i];
   sum.store(op.out);
 }
 

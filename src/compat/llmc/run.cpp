@@ -279,9 +279,10 @@ class Run {
     const auto skip_to = [&](int64_t sequence) {
       while (turn < sequence / options_.rows) loaders_[turn++ % plan_.ranks].skip();
     };
-    const auto fill = [&](int64_t first, std::span<Token> inputs, std::span<Token> targets) {
+    const auto fill = [&](int64_t first, int64_t count, Batch& batch) {
       skip_to(first);
-      loaders_[turn++ % plan_.ranks].next(inputs, targets);
+      const Batch::Rows rows = batch.add(count);
+      loaders_[turn++ % plan_.ranks].next(rows.tokens, rows.targets);
     };
     const double rate = plan_.schedule.rate(step_);
     const Stopwatch watch;

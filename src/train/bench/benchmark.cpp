@@ -18,14 +18,13 @@ TrainOptions for_benchmark(TrainOptions options) {
   return options;
 }
 
-void fill_randomly(const StepConfig& config, int64_t step, int64_t first, std::span<Token> inputs,
-                   std::span<Token> targets) {
+void fill_randomly(const StepConfig& config, int64_t step, int64_t first, const Batch::Rows& rows) {
   const auto id = [&](uint32_t bits) { return static_cast<Token>(bits * config.model.vocab >> 32); };
-  for (size_t i = 0; i < inputs.size(); ++i) {
+  for (size_t i = 0; i < rows.tokens.size(); ++i) {
     const auto place = static_cast<uint32_t>(first * config.seq + i);
     const RandomBits bits = philox(config.seed, place, static_cast<uint32_t>(step), 0, 0);
-    inputs[i] = id(bits.word[0]);
-    targets[i] = id(bits.word[1]);
+    rows.tokens[i] = id(bits.word[0]);
+    rows.targets[i] = id(bits.word[1]);
   }
 }
 
@@ -59,8 +58,8 @@ StepOutcome Benchmark::run(const TrainStep::OnRoutine& timed) {
   const StepRequest request{.step = steps_done_++,
                             .rate = rate_,
                             .counted_tokens = tokens_a_step(),
-                            .fill = [&](int64_t first, std::span<Token> inputs, std::span<Token> targets) {
-                              fill_randomly(layout().config, steps_done_, first, inputs, targets);
+                            .fill = [&](int64_t first, int64_t count, Batch& batch) {
+                              fill_randomly(layout().config, steps_done_, first, batch.add(count));
                             }};
   return timed ? step_->run_timed(request, timed) : step_->run(request);
 }

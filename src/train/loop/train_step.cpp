@@ -12,7 +12,7 @@ TrainStep::TrainStep(Backend& backend, StepProgram program, const RunOptions& op
       scorer_(executable_, layout_.scoring),
       decoder_(executable_, layout_.decoding),
       counters_{.loss_scale = first_loss_scale(layout_.config.precision)},
-      ids_(layout_.batch.ids.size()) {}
+      batch_(layout_.batch) {}
 
 void TrainStep::set_counters(const StepCounters& counters) {
   counters_ = counters;
@@ -32,25 +32,21 @@ StepOutcome TrainStep::run_timed(const StepRequest& request, const OnRoutine& on
 
 StepOutcome TrainStep::run_with(const StepRequest& request, const std::function<void(int routine)>& launch) {
   const StepConfig& config = layout_.config;
-  const TokenBatch& batch = layout_.batch;
+  const BatchTensors& batch = layout_.batch;
   const auto counted = static_cast<double>(std::max<int64_t>(request.counted_tokens, 1));
   StepInput input = optimizer_input(config.optimizer, request.rate, counters_.updates);
   input.inverse_tokens = static_cast<float>(1 / counted);
   input.step = static_cast<uint32_t>(request.step);
 
-  const std::span<Token> inputs = std::span(ids_).first(batch.rows());
-  const std::span<Token> targets = std::span(ids_).last(batch.rows());
   const StepRoutines& routines = layout_.routines;
   for (int64_t pass = 0; pass < layout_.passes(); ++pass) {
     // Ranks take micro-batches in turn. One that finds none left still runs, for the collectives.
     const int64_t first = (pass * config.sharing.ranks + config.sharing.rank) * batch.sequences;
-    const int64_t used = std::clamp<int64_t>(config.batch - first, 0, batch.sequences) * batch.length;
-    if (used > 0) request.fill(first, inputs.first(used), targets.first(used));
-    std::ranges::fill(inputs.subspan(used), 0);
-    std::ranges::fill(targets.subspan(used), kNotCounted);
+    batch_.clear();
+    if (first < config.batch) request.fill(first, std::min(config.batch - first, batch.sequences), batch_);
     input.first_sequence = static_cast<uint32_t>(first);
     executable_.upload(layout_.input, &input);
-    executable_.upload(batch.ids, ids_.data());
+    executable_.upload(batch.buffer, batch_.finish());
     if (routines.rescale >= 0 && !counters_.fp8_calibrated) calibrate_fp8();
     const int later =
         routines.middle_pass >= 0 && pass + 1 < layout_.passes() ? routines.middle_pass : routines.later_pass;

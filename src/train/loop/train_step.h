@@ -18,8 +18,8 @@ struct StepRequest {
   int64_t step = 0;  // from 0
   double rate = 0;
   int64_t counted_tokens = 0;  // of the whole step: the targets that are not kNotCounted
-  // Fills as many of the step's sequences as the spans hold, from number `first` of the step on. It is called in order.
-  std::function<void(int64_t first, std::span<Token> inputs, std::span<Token> targets)> fill;
+  // Adds `count` of the step's sequences to the batch, from number `first` of the step on. It is called in order.
+  std::function<void(int64_t first, int64_t count, Batch& batch)> fill;
   // Optional. It is called once all the micro-batches are under way, when the host would otherwise only wait.
   std::function<void()> meanwhile;
   // Optional. It sees a finite step's loss and norm, and returns true to leave the weights alone.
@@ -71,7 +71,7 @@ class TrainStep {
   Scorer scorer_;
   Decoder decoder_;
   StepCounters counters_;
-  std::vector<Token> ids_;
+  Batch batch_;
 };
 
 }  // namespace lmsmith

@@ -144,8 +144,11 @@ class Trainer {
     const StepRequest request{.step = progress_.step,
                               .rate = recipe_.schedule.rate(progress_.step),
                               .counted_tokens = loader_.counted(first, batch),
-                              .fill = [&](int64_t at, std::span<Token> inputs,
-                                          std::span<Token> targets) { loader_.fill(first + at, inputs, targets); },
+                              .fill =
+                                  [&](int64_t at, int64_t count, Batch& pass) {
+                                    const Batch::Rows rows = pass.add(count);
+                                    loader_.fill(first + at, rows.tokens, rows.targets);
+                                  },
                               .meanwhile = [&] { loader_.prefetch(first + batch, batch); }};
     const StepOutcome outcome = step_.run(request);
     if (wait_for_update) step_.executable().backend().synchronize();

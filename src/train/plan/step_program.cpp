@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-#include "ops/update.h"
+#include "ops/objective.h"
 #include "optim/shares.h"
 #include "passes/fp8.h"
 #include "passes/fuse.h"
@@ -12,8 +12,7 @@ namespace {
 
 Pass training_pass(const StepLayout& layout, bool accumulate = false) {
   return {.mode = Mode::train,
-          .tokens = layout.batch.inputs(),
-          .length = layout.config.seq,
+          .batch = layout.batch,
           .step = layout.input,
           .result = layout.result,
           .accumulate = accumulate,
@@ -23,10 +22,8 @@ Pass training_pass(const StepLayout& layout, bool accumulate = false) {
 
 Ops record_micro_batch(Program& program, const StepLayout& layout, bool accumulate) {
   Recorder r(program, layout.parameters, training_pass(layout, accumulate && layout.config.sharing.zero < 2));
-  const TokenBatch& batch = layout.batch;
-  head_loss(r, forward(r, layout.config.model), batch.targets(), batch.losses, layout.strategy.head_chunk);
   const Tensor loss_sum = layout.result.slice(offsetof(StepResult, loss_sum) / sizeof(float), 1);
-  r.emit(Reduce{.in = batch.losses, .out = {loss_sum, accumulate}});
+  Objective().minimise(r, forward(r, layout.config.model), layout.strategy.head_chunk, {loss_sum, accumulate});
   return r.finish();
 }
 
@@ -95,7 +92,7 @@ StepProgram build_step_program(const StepConfig& config, const Strategy& strateg
   layout.parameters.allocate(program, true, packed ? std::optional(config.seed) : std::nullopt);
   layout.input = program.allocate_struct<StepInput>();
   layout.result = program.allocate_struct(StepResult{.loss_scale = first_loss_scale(config.precision)});
-  layout.batch = TokenBatch::allocate(program, strategy.micro_batch, config.seq);
+  layout.batch = BatchTensors::allocate(program, strategy.micro_batch, config.seq);
 
   const Shares shares = share_out(layout.parameters, config.optimizer, config.sharing.rank, config.sharing.ranks);
   record_training(program, layout, shares);

@@ -77,7 +77,7 @@ struct StepLayout {
   Strategy strategy;
   Parameters parameters;
   Tensor input, result;  // a StepInput and a StepResult
-  TokenBatch batch;
+  BatchTensors batch;
   StepRoutines routines;
   ScoringRoutine scoring;
   DecodingRoutines decoding;

@@ -17,6 +17,7 @@ struct Rows {
   int64_t rows, width, columns;
   float soft_cap;
   const int32_t* targets;
+  const float* weights;
   const Bf16* hidden;
   float* target_scores;
   float* factors;
@@ -41,7 +42,7 @@ __global__ void loss_kernel(Rows r, const float* sums, const StepInput* step, co
     const int32_t target = r.targets[row];
     // The dot product and the tensor cores may differ in the last bits.
     const float sum = sums[row] < kTargetExponential ? kTargetExponential : sums[row];
-    const float factor = target < 0 ? 0 : step->inverse_tokens * result->loss_scale / sum;
+    const float factor = target < 0 ? 0 : r.weights[row] * step->inverse_tokens * result->loss_scale / sum;
     r.scale_row(r.hidden, scaled_hidden, row, factor);
     if (lane() > 0) return;
     r.factors[row] = factor;
@@ -68,6 +69,7 @@ void head_gradient(const HeadGradient& op, Context& context) {
                   op.weight.rows,
                   op.shape.soft_cap,
                   op.targets.data<int32_t>(),
+                  op.weights.data<float>(),
                   op.hidden.data<Bf16>(),
                   scratch.take<float>(count),
                   scratch.take<float>(count)};

@@ -14,11 +14,14 @@ using E4m3 = __nv_fp8_e4m3;
 struct Rows {
   ExponentialArguments head;
   float* target_scores;
+  const float* weights;
   const StepInput* step;
   const StepResult* result;
 
   __device__ int count() const { return head.result.rows; }
-  __device__ float gradient_scale() const { return step->inverse_tokens * result->loss_scale; }
+  __device__ float gradient_scale(int64_t row) const {
+    return weights[row] * step->inverse_tokens * result->loss_scale;
+  }
 };
 
 // Moves each shift on, so that the next exponentials are the scaled probabilities. The tensor cores keep fewer
@@ -27,7 +30,7 @@ __global__ void loss_kernel(Rows r, const float* sums, float* losses) {
   for (int64_t row = thread_index(); row < r.count(); row += thread_count()) {
     const bool counts = r.head.targets[row] >= 0;
     losses[row] = counts ? logf(sums[row]) - logf(r.head.of_targets[row]) : 0;
-    if (counts) r.head.shifts[row] += log2f(sums[row]) - log2f(r.gradient_scale());
+    if (counts) r.head.shifts[row] += log2f(sums[row]) - log2f(fabsf(r.gradient_scale(row)));
   }
 }
 
@@ -37,8 +40,11 @@ __global__ void target_gradient_kernel(Rows r, const float* sums) {
   for (int64_t row = thread_index(); row < r.count(); row += thread_count()) {
     const int64_t target = r.head.targets[row];
     if (target < 0) continue;
+    for (int64_t col = 0; r.weights[row] < 0 && col < to.cols; ++col) {  // an exponential cannot carry a sign
+      to.fp8.plain[row * to.cols + col] = to.fp8.transposed[col * to.rows + row] ^= 0x80;
+    }
     const float t = r.head.soft_cap > 0 ? r.target_scores[row] / r.head.soft_cap : 0;
-    const Floats gradient{r.gradient_scale() * (r.head.of_targets[row] / sums[row] - 1) * (1 - t * t)};
+    const Floats gradient{r.gradient_scale(row) * (r.head.of_targets[row] / sums[row] - 1) * (1 - t * t)};
     const auto byte = static_cast<uint8_t>(quantiser.as<DType::e5m2>(cast<Bf16>(gradient)).x);
     to.fp8.plain[row * to.cols + target] = to.fp8.transposed[target * to.rows + row] = byte;
   }
@@ -57,6 +63,7 @@ void logit_gradient(const LogitGradient& op, Context& context) {
                    scratch.take<float>(ceil_div(product.n(), kTileCols) * count), product.a_scale.data<Fp8Scale>(),
                    product.b_scale.data<Fp8Scale>(), loss.targets.data<int32_t>(), scratch.take<float>(count)},
                   scratch.take<float>(count),
+                  loss.weights.data<float>(),
                   loss.step.data<StepInput>(),
                   loss.result.data<StepResult>()};
 

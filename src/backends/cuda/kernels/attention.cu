@@ -276,6 +276,7 @@ Problem<T> problem_of(const AttentionOp& op, const Context& context) {
 }
 
 void forward(const Attention& op, Context& context) {
+  if (op.bounds) throw Error("the GPU's attention needs sequences of one length");
   if constexpr (hopper::kBuilt) {
     if (!op.cache && hopper_takes(context.abilities, op.heads, op.qkv, op.length)) return hopper::attend(op, context);
   }

@@ -27,23 +27,12 @@ __device__ void add_to_memory(float* to, Floats sum, int count) {
 }
 
 template <class T>
-__global__ void embed_kernel(const int32_t* tokens, const T* table, const T* positions, const int32_t* start, T* out,
-                             int64_t rows, int64_t cols, int64_t length) {
-  const int64_t first = start == nullptr ? 0 : *start;
+__global__ void embed_kernel(const int32_t* tokens, const T* table, const int32_t* positions, const T* position_table,
+                             T* out, int64_t rows, int64_t cols) {
   for_each_row_pack(rows, cols, [&](int64_t row, int64_t col, int count) {
     Floats x = widen(load(table + tokens[row] * cols + col, count));
-    add_to(x, load_optional(positions, (first + row % length) * cols + col, count, 0));
+    add_to(x, load_optional(position_table, positions[row] * cols + col, count, 0));
     store(out + row * cols + col, cast<T>(x), count);
-  });
-}
-
-template <class T>
-__global__ void position_gradient_kernel(const T* d_out, float* d_positions, int64_t sequences, int64_t size) {
-  for_each_pack(size, [&](int64_t first, int count) {
-    Floats sum{};
-#pragma unroll 4
-    for (int64_t s = 0; s < sequences; ++s) add_to(sum, widen(load(d_out + s * size + first, count)));
-    add_to_memory(d_positions + first, sum, count);
   });
 }
 
@@ -113,10 +102,10 @@ SortedRows sort_rows(const EmbedBackward& op, const Context& context) {
   while ((int64_t{1} << bits) < op.d_table.rows) ++bits;
   size_t bytes = 0;
   const auto sort = [&](void* workspace) {
-    check(cub::DeviceRadixSort::SortPairs(workspace, bytes, op.tokens.data<uint32_t>(),
-                                          reinterpret_cast<uint32_t*>(tokens), indices, rows, static_cast<int>(size), 0,
-                                          bits, context.stream),
-          "sorting tokens");
+    check(
+        cub::DeviceRadixSort::SortPairs(workspace, bytes, op.ids.data<uint32_t>(), reinterpret_cast<uint32_t*>(tokens),
+                                        indices, rows, static_cast<int>(size), 0, bits, context.stream),
+        "sorting tokens");
   };
   sort(nullptr);
   sort(scratch.take<char>(static_cast<int64_t>(bytes)));
@@ -127,8 +116,8 @@ void forward(const Embed& op, Context& context) {
   with_type(op.out.dtype, [&](auto zero) {
     using T = decltype(zero);
     launch_over(context, embed_kernel<T>, op.out.rows * ceil_div(op.out.cols, kPack), op.tokens.data<int32_t>(),
-                op.table.data<T>(), op.positions.data<T>(), op.start.data<int32_t>(), op.out.data<T>(), op.out.rows,
-                op.out.cols, op.length);
+                op.table.data<T>(), op.positions.data<int32_t>(), op.position_table.data<T>(), op.out.data<T>(),
+                op.out.rows, op.out.cols);
   });
 }
 
@@ -138,10 +127,6 @@ void backward(const EmbedBackward& op, Context& context) {
   with_type(op.d_out.dtype, [&](auto zero) {
     using T = decltype(zero);
     launch_over(context, add_runs_kernel<T>, packs, sorted, op.d_out.data<T>());
-    if (!op.d_positions) return;
-    const int64_t size = op.length * sorted.cols;
-    launch_over(context, position_gradient_kernel<T>, ceil_div(size, kPack), op.d_out.data<T>(),
-                op.d_positions.data<float>(), sorted.size / op.length, size);
   });
   launch_over(context, add_carries_kernel, packs, sorted);
 }

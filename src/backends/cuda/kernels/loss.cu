@@ -73,6 +73,7 @@ struct Softmax {
 struct Rows {
   const int32_t* targets;
   float* losses;
+  const float* weights;
   const StepInput* step;  // null in evaluation
   const StepResult* result;
   int cols;
@@ -131,7 +132,7 @@ __global__ void __launch_bounds__(1024) loss_kernel(Softmax<T> softmax, Rows row
     row.top = static_cast<int32_t>(-block_reduce<Max>(negated));
   }
   row.log_sum = log_of_sum + highest;
-  row.scale = row.target < 0 ? 0 : rows.step->inverse_tokens * rows.result->loss_scale;
+  row.scale = row.target < 0 ? 0 : rows.weights[blockIdx.x] * rows.step->inverse_tokens * rows.result->loss_scale;
   if (summaries != nullptr) {
     if (threadIdx.x == 0) summaries[blockIdx.x] = row;
     return;
@@ -148,8 +149,8 @@ void cross_entropy(const CrossEntropy& op, Context& context) {
     ScratchArena scratch(context);
     RowSummary* summaries = op.also.any() ? scratch.take<RowSummary>(op.logits.rows) : nullptr;
     const Softmax<T> softmax{op.shape, op.logits.data<T>(), summaries};
-    const Rows rows{op.targets.data<int32_t>(), op.losses.data<float>(), op.step.data<StepInput>(),
-                    op.result.data<StepResult>(), static_cast<int>(op.logits.cols)};
+    const Rows rows{op.targets.data<int32_t>(), op.losses.data<float>(),      op.weights.data<float>(),
+                    op.step.data<StepInput>(),  op.result.data<StepResult>(), static_cast<int>(op.logits.cols)};
     const Fit size = fit(context, loss_kernel<T>, std::min<int64_t>(ceil_div(rows.cols, 4 * kPack), 512));
     launch(context, loss_kernel<T>, {dim3(op.logits.rows), size.threads}, softmax, rows, op.d_logits.data<T>(),
            summaries);

@@ -44,10 +44,10 @@ struct Pairs {
 template <class T>
 struct Layout {
   Heads heads;
-  int64_t rows, length;
+  int64_t rows;
   int group;  // lanes a head
   const float* cos_sin;
-  const int32_t* start;
+  const int32_t* positions;
   float epsilon;
   const T* query_gain;
   const T* key_gain;
@@ -80,12 +80,11 @@ struct Layout {
   __device__ void for_each_head(Body body) const {
     const auto per_row = static_cast<uint32_t>(blockIdx.y == 0 ? heads.queries : heads.keys);
     const int64_t first_col = blockIdx.y == 0 ? 0 : (is_value() ? heads.value_column() : heads.key_column());
-    const int64_t first_position = start == nullptr ? 0 : *start;
     for (int64_t i = thread_index(); (i - lane()) / group < rows * per_row; i += thread_count()) {
       const auto head = static_cast<uint32_t>(i >> (__ffs(group) - 1));
       const uint32_t row = head / per_row;
       body(row * heads.columns() + first_col + head % per_row * heads.size + channel(),
-           cos_sin + (first_position + row % static_cast<uint32_t>(length)) * heads.size + 2 * channel(),
+           cos_sin + (row < rows ? positions[row] : 0) * heads.size + 2 * channel(),
            row < rows ? count_from(channel(), half()) : 0);
     }
   }
@@ -134,7 +133,7 @@ __global__ void rotary_backward_kernel(Layout<T> layout, const T* in, const T* d
 }
 
 template <class T, class RotaryOp>
-Layout<T> layout_of(const RotaryOp& op, int64_t rows, const Tensor& start) {
+Layout<T> layout_of(const RotaryOp& op, int64_t rows) {
   if (op.heads.size > kWidestHead) {
     throw InputError("rotary heads of " + std::to_string(op.heads.size) + " channels are more than the " +
                      std::to_string(kWidestHead) + " that the GPU kernel takes; use more --heads");
@@ -144,11 +143,9 @@ Layout<T> layout_of(const RotaryOp& op, int64_t rows, const Tensor& start) {
   const HeadNorm& norm = op.norm;
   return {op.heads,
           rows,
-          op.length,
           group,
           op.cos_sin.template data<float>(),
-          start.data<int32_t>(),
-
+          op.positions.template data<int32_t>(),
           norm.epsilon,
           norm.query_gain.data<T>(),
           norm.key_gain.data<T>()};
@@ -165,7 +162,7 @@ Grid grid_for(const Context& context, Kernel kernel, const Layout<T>& layout, bo
 void forward(const Rotary& op, Context& context) {
   with_type(op.in.dtype, [&](auto zero) {
     using T = decltype(zero);
-    const Layout<T> layout = layout_of<T>(op, op.in.rows, op.start);
+    const Layout<T> layout = layout_of<T>(op, op.in.rows);
     const auto kernel = op.norm.enabled ? rotary_kernel<T, true> : rotary_kernel<T, false>;
     launch(context, kernel, grid_for(context, kernel, layout, false), layout, op.in.data<T>(), op.out.data<T>());
   });
@@ -174,7 +171,7 @@ void forward(const Rotary& op, Context& context) {
 void backward(const RotaryBackward& op, Context& context) {
   with_type(op.d_out.dtype, [&](auto zero) {
     using T = decltype(zero);
-    const Layout<T> layout = layout_of<T>(op, op.d_out.rows, {});
+    const Layout<T> layout = layout_of<T>(op, op.d_out.rows);
     const auto kernel = op.norm.enabled ? rotary_backward_kernel<T, true> : rotary_backward_kernel<T, false>;
     const Grid grid = grid_for(context, kernel, layout, static_cast<bool>(op.d_query_gain));
     const int64_t warps = int64_t{grid.blocks.x} * grid.threads / kWarp;

@@ -25,12 +25,13 @@ Grid reduction_grid(const Context& context, Kernel kernel, int64_t packs) {
   return {std::min<unsigned>(size.blocks_for(packs), kMostReductionBlocks), size.threads};
 }
 
-__global__ void partial_sums_kernel(const float* in, int64_t size, bool squares, float* partials) {
+__global__ void partial_sums_kernel(const float* in, const float* factors, int64_t size, float* partials) {
   Floats sums{};
   for_each_pack(size, [&](int64_t first, int count) {
     const Floats x = load(in + first, count);
+    const Floats y = factors == in ? x : load_optional(factors, first, count, 1);
 #pragma unroll
-    for (int j = 0; j < kPack; ++j) sums[j] += squares ? x[j] * x[j] : x[j];
+    for (int j = 0; j < kPack; ++j) sums[j] += x[j] * y[j];
   });
   leave_partial(((sums[0] + sums[1]) + (sums[2] + sums[3])) + ((sums[4] + sums[5]) + (sums[6] + sums[7])), partials);
 }
@@ -43,7 +44,8 @@ __global__ void total_kernel(const float* partials, int count, float* out, bool 
 void reduce(const Reduce& op, Context& context) {
   const Grid grid = reduction_grid(context, partial_sums_kernel, ceil_div(op.in.size(), kPack));
   auto* partials = ScratchArena(context).take<float>(grid.blocks.x);
-  launch(context, partial_sums_kernel, grid, op.in.data<float>(), op.in.size(), op.squares, partials);
+  launch(context, partial_sums_kernel, grid, op.in.data<float>(), (op.squares ? op.in : op.factors).data<float>(),
+         op.in.size(), partials);
   launch(context, total_kernel, {1, fit(context, total_kernel).threads}, partials, grid.blocks.x,
          op.out.tensor.data<float>(), op.out.accumulate);
 }

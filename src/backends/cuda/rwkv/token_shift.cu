@@ -14,20 +14,22 @@ struct Shift {
   const T* in;
   const T* mixes;
   T* mixed[kMostMixes];  // the results, or their gradients
-  int64_t rows, cols, length;
+  const int32_t* positions;
+  int64_t rows, cols;
   int count;
 
-  Shift(const Tensor& input, const Tensor& shares, const Mixed& tensors, int64_t sequence)
+  Shift(const Tensor& input, const Tensor& shares, const Mixed& tensors, const Tensor& places)
       : in(input.data<T>()),
         mixes(shares.data<T>()),
+        positions(places.data<int32_t>()),
         rows(input.rows),
         cols(input.cols),
-        length(sequence),
         count(static_cast<int>(shares.rows)) {
     for (int m = 0; m < kMostMixes; ++m) mixed[m] = tensors[m].data<T>();
   }
 
   LMSMITH_HOST_DEVICE int64_t packs() const { return cols / kPack; }
+  __device__ bool starts(int64_t row) const { return row >= rows || __ldg(positions + row) == 0; }
   __device__ Pack<T> read(const T* matrix, int64_t row, int64_t col) const {
     return read_pack(matrix + row * cols + col);
   }
@@ -55,13 +57,11 @@ __global__ void shift_kernel(Shift<T> s, T* previous) {
     x[0] = s.read(previous, 0, col);
     write_pack(previous + col, s.read(s.in, s.rows - 1, col));
   }
-  int64_t position = first % s.length;
 #pragma unroll
   for (int i = 0; i < kForwardRows; ++i) {
     if (first + i >= s.rows) return;
-    const Floats before = position == 0 && previous == nullptr ? Floats{} : widen(x[i]);
+    const Floats before = s.starts(first + i) && previous == nullptr ? Floats{} : widen(x[i]);
     const Floats now = widen(x[i + 1]);
-    if (++position == s.length) position = 0;
 #pragma unroll
     for (int m = 0; m < kMostMixes; ++m) {
       if (m < s.count) write_pack(s.mixed[m] + (first + i) * s.cols + col, s.mix(m, col, before, now));
@@ -74,7 +74,7 @@ template <class T, int kHeld>
 __global__ void shift_and_quantise_kernel(Shift<T> s, std::array<T*, kMostMixes> quantised) {
   const int64_t row = row_of_warp(s.rows);
   if (row < 0) return;
-  const bool first = row % s.length == 0;
+  const bool first = row == 0 || s.starts(row);
   const auto cols = static_cast<int>(s.cols);
 #pragma unroll
   for (int m = 0; m < kMostMixes; ++m) {
@@ -100,17 +100,17 @@ __global__ void __launch_bounds__(128) shift_backward_kernel(Shift<T> s, int64_t
   Pack<T> mixes[kMixes] = {};
   Floats sums[kMixes] = {};
   Floats handed{};
-  int64_t position = (end - 1) % s.length;
 #pragma unroll
   for (int m = 0; m < kMixes; ++m) {
     if (m >= s.count) continue;
     mixes[m] = s.read(s.mixes, m, col);
-    const Floats d = position + 1 == s.length ? Floats{} : widen(s.read(s.mixed[m], end, col));
+    const Floats d = s.starts(end) ? Floats{} : widen(s.read(s.mixed[m], end, col));
 #pragma unroll
     for (int j = 0; j < kPack; ++j) handed[j] += static_cast<float>(mixes[m][j]) * d[j];
   }
   Floats now = widen(s.read(s.in, end - 1, col));
   for (int64_t row = end - 1; row >= first; --row) {
+    const bool starts = s.starts(row);
     Pack<T> loaded[kMixes];
 #pragma unroll
     for (int m = 0; m < kMixes; ++m) loaded[m] = m < s.count ? s.read(s.mixed[m], row, col) : Pack<T>{};
@@ -123,7 +123,7 @@ __global__ void __launch_bounds__(128) shift_backward_kernel(Shift<T> s, int64_t
       const Floats mix = widen(mixes[m]);
 #pragma unroll
       for (int j = 0; j < kPack; ++j) {
-        sums[m][j] += d[j] * ((position == 0 ? 0 : before[j]) - now[j]);
+        sums[m][j] += d[j] * ((starts ? 0 : before[j]) - now[j]);
         own[j] += d[j];
         handed[j] += mix[j] * d[j];
       }
@@ -131,8 +131,7 @@ __global__ void __launch_bounds__(128) shift_backward_kernel(Shift<T> s, int64_t
 #pragma unroll
     for (int j = 0; j < kPack; ++j) own[j] -= handed[j];
     write_pack(d_in + row * s.cols + col, cast<T>(own));
-    if (position == 0) handed = {};
-    position = (position == 0 ? s.length : position) - 1;
+    if (starts) handed = {};
     now = before;
   }
 #pragma unroll
@@ -144,7 +143,7 @@ __global__ void __launch_bounds__(128) shift_backward_kernel(Shift<T> s, int64_t
 void forward(const TokenShift& op, Context& context) {
   with_type(op.in.dtype, [&](auto zero) {
     using T = decltype(zero);
-    const Shift<T> s(op.in, op.mixes, op.out, op.length);
+    const Shift<T> s(op.in, op.mixes, op.out, op.positions);
     std::array<T*, kMostMixes> quantised{};
     for (int m = 0; m < kMostMixes; ++m) quantised[m] = op.quantised[m].data<T>();
     if (quantised == decltype(quantised){})
@@ -159,7 +158,7 @@ void forward(const TokenShift& op, Context& context) {
 void backward(const TokenShiftBackward& op, Context& context) {
   with_type(op.in.dtype, [&](auto zero) {
     using T = decltype(zero);
-    const Shift<T> s(op.in, op.mixes, op.d_out, op.length);
+    const Shift<T> s(op.in, op.mixes, op.d_out, op.positions);
     const auto kernel = s.count == 1 ? shift_backward_kernel<T, 1> : shift_backward_kernel<T, kMostMixes>;
     const Fit size = fit(context, kernel, 128);
     const int64_t resident_runs = std::max<int64_t>(size.blocks * size.threads / s.packs(), 1);

@@ -92,6 +92,7 @@ void launch_for(Goal goal, const Layer& layer, const Context& context, const Ten
 }
 
 void forward(const Wkv7& op, Context& context) {
+  if (op.layer.bounds) throw Error("the GPU's WKV needs sequences of one length");
   if (wkv_segments(context.abilities, op.layer) > 1) launch_for(Goal::transitions_and_sources, op.layer, context);
   launch_for(Goal::output, op.layer, context, op.out, op.state);
 }

@@ -44,16 +44,24 @@ struct Parameter {
   float rate_scale = 1;
   bool ternary = false;  // its working weights are the ternary view of its master: see ops/ternary.h
 
+  bool frozen = false;  // it has no gradient, no master copy and no optimizer state
+
   int id = 0;          // its place in the model's list
-  int64_t offset = 0;  // in elements, in each of the flat buffers
+  int64_t offset = 0;  // in elements, in each of the flat buffers of those that train
+
+  // Its storage, without the padding, once it is allocated. What it does not have is absent.
+  Tensor working;   // what the forward pass reads
+  Tensor master;    // f32, or the same tensor as `working` where that holds the same values
+  Tensor levels;    // u8: the 4-bit weights of SR4-W, in place of `master`
+  Tensor gradient;  // f32
 
   int64_t size() const { return rows * cols; }
   int64_t padded_size() const { return (rows + padding_rows) * cols; }
   std::vector<int64_t> shape() const;  // in files: one dimension for a vector, else two
 
-  // Its place in a flat buffer, without and with the padding.
-  Tensor in(const Tensor& flat) const { return flat.view(offset, rows, cols); }
-  Tensor padded_in(const Tensor& flat) const { return flat.view(offset, rows + padding_rows, cols); }
+  Tensor padded(const Tensor& storage) const { return storage.reshape(rows + padding_rows, cols); }
+  // What a checkpoint is made from.
+  const Tensor& most_exact() const { return levels ? levels : (master ? master : working); }
 };
 
 // Fills `size()` floats with a parameter's fp32 values, from a file, a generator or a device.
@@ -64,35 +72,34 @@ WeightSource initial_weights(uint64_t seed);
 
 constexpr int64_t kParameterAlignment = 128;  // elements
 
-// A model's parameters, laid out in flat buffers. Those of one role are neighbours, so that few ops update them all,
-// and within a role they lie in the order in which the backward pass finishes them.
+// A model's parameters. Those that train lie in flat buffers, one for each kind of storage. There, those of one role
+// are neighbours, so that few ops update them all, and within a role they lie in the order in which the backward pass
+// finishes them. A frozen one has buffers of its own.
 class Parameters {
  public:
   Parameters() = default;
-  explicit Parameters(std::vector<Parameter> declared);
+  // `frozen` has globs over their names. It is an InputError if one matches none, or if nothing is left to train.
+  explicit Parameters(std::vector<Parameter> declared, const std::vector<std::string>& frozen = {});
 
   const std::vector<Parameter>& list() const { return list_; }  // as declared
-  std::vector<const Parameter*> in_memory_order() const;
+  std::vector<const Parameter*> trainable() const;              // in the order of the flat buffers
   const Parameter& find(const std::string& name) const;
   int64_t count() const;                            // without padding
-  int64_t flat_size() const { return flat_size_; }  // with it
+  int64_t flat_size() const { return flat_size_; }  // with it, of those that train
 
   // Gives the weights, and for training the gradients and master weights, their buffers. With a seed to round them
   // by, ternary parameters are kept in `levels` instead. They lie last, and `master` then ends before them.
   void allocate(Program& program, bool training, std::optional<uint64_t> seed = {});
 
-  // The parameter that a view of `working` lies in; null for any other tensor.
-  const Parameter* owner(const Tensor& weight) const;
-  Tensor gradient_of(const Tensor& weight) const;
-  Tensor levels_of(const Parameter& parameter) const;
+  // The parameter whose working weights or gradient the tensor lies in; null for any other.
+  const Parameter* owner(const Tensor& tensor) const;
 
-  Tensor working;    // what the forward pass reads, in the program's storage type
-  Tensor master;     // f32; the same tensor as `working` where that would hold the same values, or when not training
-  Tensor gradients;  // f32
-  Tensor levels;     // u8: the 4-bit weights of SR4-W
+  Tensor working, master, levels, gradients;  // the flat buffers
   uint64_t packing_seed = 0;
 
  private:
+  void freeze(const std::string& pattern);
+
   std::vector<Parameter> list_;
   std::map<std::string, int> ids_;
   int64_t flat_size_ = 0;

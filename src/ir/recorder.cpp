@@ -13,7 +13,7 @@ Parameters Recorder::declared_by(const std::function<void(Recorder&)>& forward, 
 }
 
 Tensor Recorder::parameter(Parameter parameter) {
-  if (declared_ == nullptr) return parameters_->find(parameter.name).padded_in(parameters_->working);
+  if (declared_ == nullptr) return parameter.padded(parameters_->find(parameter.name).working);
   const Tensor stand_in = temporary(parameter.rows + parameter.padding_rows, parameter.cols);
   declared_->push_back(std::move(parameter));
   return stand_in;

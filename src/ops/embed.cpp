@@ -12,7 +12,8 @@ Tensor embed(Recorder& r, const Tensor& table, const Tensor& position_table) {
 
 void Embed::backward(Tape& tape) const {
   for (const auto& [ids, weight] : {std::pair(tokens, table), {positions, position_table}}) {
-    if (weight) tape.emit(EmbedBackward{ids, tape.gradient(out), tape.zeroed_parameter_gradient(weight)});
+    if (tape.requires_gradient(weight))
+      tape.emit(EmbedBackward{ids, tape.gradient(out), tape.zeroed_parameter_gradient(weight)});
   }
 }
 

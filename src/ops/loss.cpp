@@ -27,8 +27,10 @@ Tensor head_loss(Recorder& r, const Head& head, int64_t chunk, const Tensor& wei
     loss.step = r.pass().step;
     loss.result = r.pass().result;
     r.emit(loss);
-    r.emit(weight_gradient(scores, hidden, tape.parameter_gradient(head.weight)));
-    r.emit(Matmul{.a = scores, .b = head.weight, .out = d_hidden.slice_rows(first, rows)});
+    if (tape.requires_gradient(head.weight))
+      r.emit(weight_gradient(scores, hidden, tape.parameter_gradient(head.weight)));
+    if (tape.requires_gradient(head.hidden))
+      r.emit(Matmul{.a = scores, .b = head.weight, .out = d_hidden.slice_rows(first, rows)});
   }
   if (!weights) return losses;
   tape.add_gradient(head.hidden, d_hidden);

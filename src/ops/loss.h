@@ -40,14 +40,16 @@ struct HeadGradient {
   static constexpr const char* kName = "head_gradient";
   LossShape shape;
   Tensor hidden, weight, targets, weights, step, result;
-  Tensor scores;  // room for the logits
+  Tensor scores;  // space for the logits
   Tensor losses, d_hidden;
-  Total d_weight;
+  Total d_weight;  // absent for a frozen head
 
   void operands(Operands& o) {
     o.reads(hidden, weight, targets, weights, step, result).writes(scores, losses, d_hidden, d_weight);
   }
-  double flops() const { return 6 * static_cast<double>(scores.size()) * static_cast<double>(hidden.cols); }
+  double flops() const {
+    return (d_weight ? 6 : 4) * static_cast<double>(scores.size()) * static_cast<double>(hidden.cols);
+  }
 };
 
 // For sampling. The columns include the vocabulary's padding, and the caller applies the soft cap.

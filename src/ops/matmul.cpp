@@ -21,12 +21,15 @@ Matmul weight_gradient(const Tensor& d_out, const Tensor& x, const Total& d_weig
 // For the products that a forward pass records: an activation times a weight, either way round.
 void Matmul::backward(Tape& tape) const {
   const Tensor d_out = tape.gradient(out);
-  if (bias) tape.emit(Derive{.in = d_out, .also = {.column_sums = tape.parameter_gradient(bias)}});
-
-  const Total d_weight = tape.parameter_gradient(b);
-  Matmul to_weight = transpose_b ? weight_gradient(d_out, a, d_weight) : weight_gradient(a, d_out, d_weight);
-  to_weight.full_precision = full_precision;
-  tape.emit(to_weight);
+  if (tape.requires_gradient(bias))
+    tape.emit(Derive{.in = d_out, .also = {.column_sums = tape.parameter_gradient(bias)}});
+  if (tape.requires_gradient(b)) {
+    const Total d_weight = tape.parameter_gradient(b);
+    Matmul to_weight = transpose_b ? weight_gradient(d_out, a, d_weight) : weight_gradient(a, d_out, d_weight);
+    to_weight.full_precision = full_precision;
+    tape.emit(to_weight);
+  }
+  if (!tape.requires_gradient(a)) return;
   // Last, so that the op which takes this gradient comes next and can be fused with it.
   tape.emit(Matmul{
       .a = d_out, .b = b, .out = tape.new_gradient(a), .transpose_b = !transpose_b, .full_precision = full_precision});

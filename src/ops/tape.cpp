@@ -7,12 +7,22 @@
 
 namespace lmsmith {
 
+Tape::Tape(Recorder& recorder)
+    : recorder_(recorder), forward_(recorder.ops()), required_{recorder.parameters().working.buffer} {
+  required_.erase(Tensor().buffer);
+  for (const Op& op : forward_) {
+    if (std::ranges::none_of(op.inputs(), [&](const Tensor& x) { return requires_gradient(x); })) continue;
+    for (const Tensor& output : op.outputs()) required_.insert(output.buffer);
+  }
+}
+
 Tensor Tape::gradient(const Tensor& x) const {
   const auto found = gradients_.find(x.buffer);
   return found == gradients_.end() ? Tensor{} : found->second.reshape(x.rows, x.cols);
 }
 
 void Tape::add_gradient(const Tensor& x, const Tensor& gradient) {
+  if (!requires_gradient(x)) return;
   if (x.overlaps(recorder_.parameters().working)) {
     emit(Convert{.in = gradient, .out = parameter_gradient(x)});
     return;
@@ -26,7 +36,10 @@ Tensor Tape::new_gradient(const Tensor& x) { return pending_.emplace_back(x, rec
 
 Total Tape::parameter_gradient(const Tensor& weight) {
   if (!weight) return {};
-  const Tensor gradient = recorder_.parameters().gradient_of(weight);
+  if (!requires_gradient(weight)) return {recorder_.temporary(weight.rows, weight.cols, DType::f32)};
+  const Parameters& parameters = recorder_.parameters();
+  if (!weight.overlaps(parameters.working)) fail("a backward rule asked for the parameter gradient of an activation");
+  const Tensor gradient = parameters.gradients.view(weight.offset / size_of(weight.dtype), weight.rows, weight.cols);
   const bool written = std::ranges::any_of(written_, [&](const Tensor& other) { return other.overlaps(gradient); });
   if (!written) written_.push_back(gradient);
   return {gradient, written || recorder_.pass().accumulate};

@@ -22,7 +22,7 @@ Training training_of(const Parameter& parameter, const OptimizerConfig& config) 
 
 std::vector<Group> groups_of(const Parameters& parameters, const OptimizerConfig& config) {
   std::vector<Group> groups;
-  for (const Parameter* parameter : parameters.in_memory_order()) {
+  for (const Parameter* parameter : parameters.trainable()) {
     const Training training = training_of(*parameter, config);
     if (groups.empty() || groups.back().training != training) groups.push_back({training, {}});
     groups.back().members.push_back(parameter);

@@ -62,7 +62,7 @@ std::vector<OptimizerState> record_update(Recorder& recorder, const OptimizerCon
                         static_cast<float>(config.beta2), static_cast<float>(config.epsilon)});
   }
   for (const Parameter& parameter : recorder.parameters().list()) {
-    if (parameter.ternary) record_ternary_view(recorder, parameter);
+    if (parameter.ternary && !parameter.frozen) record_ternary_view(recorder, parameter);
   }
   return states;
 }

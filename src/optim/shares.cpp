@@ -67,12 +67,12 @@ Shares share_out(const Parameters& parameters, const OptimizerConfig& config, in
   const auto size = [](const Parameter& p) { return round_up(p.padded_size(), kParameterAlignment); };
   const auto moments = [&](const Parameter& p) { return training_of(p, config).muon ? 1 : 2; };
   int64_t total = 0;
-  for (const Parameter& parameter : parameters.list()) total += moments(parameter) * size(parameter);
+  for (const Parameter* p : parameters.trainable()) total += moments(*p) * size(*p);
   const int64_t each = round_up(ceil_div(total, ranks), 2 * kParameterAlignment);
 
   std::vector<int64_t> cuts;
   int64_t before = 0;
-  for (const Parameter* p : parameters.in_memory_order()) {
+  for (const Parameter* p : parameters.trainable()) {
     const bool whole = p->ternary || training_of(*p, config).muon;
     while (each * std::ssize(cuts) < before + moments(*p) * size(*p)) {
       int64_t into = round_up((each * std::ssize(cuts) - before) / moments(*p), kParameterAlignment);
@@ -96,7 +96,8 @@ std::set<int32_t> keep_share(Program& program, Ops& update, const Parameters& pa
   std::set<int32_t> shrunk;
   for (int32_t id = 0; id < std::ssize(program.buffers); ++id) {
     Buffer& buffer = program.buffers[id];
-    const bool master = buffer.purpose == Purpose::weights && id != parameters.working.buffer;
+    const bool master =
+        (id == parameters.master.buffer || id == parameters.levels.buffer) && id != parameters.working.buffer;
     if (!master && buffer.purpose != Purpose::optimizer) continue;
     buffer.first = touched[id].first;
     buffer.bytes = touched[id].size();

@@ -30,9 +30,9 @@ void record_packed(Recorder& r, const Parameter& p, Sr4 op, std::vector<Optimize
   op.scales = state("moment_scales", ceil_div(p.size(), sr4::kBlock), 2, DType::f32);
   op.tensor_id = p.id;
   if (p.ternary) op.descent.working = {};
-  if (p.ternary && r.parameters().levels) {
+  if (p.levels) {
     op.descent.master = {};
-    op.levels = r.parameters().levels_of(p);
+    op.levels = p.levels;
     op.level_size = sr4::level_size_for(p.cols);
   }
   r.emit(op);
@@ -42,8 +42,8 @@ void record_packed(Recorder& r, const Parameter& p, Sr4 op, std::vector<Optimize
 
 void record_sr4(Recorder& recorder, const Group& group, const OptimizerConfig& config,
                 std::vector<OptimizerState>& states) {
-  const auto is_packed = [&](const Parameter* p) {
-    return (p->role != Role::vector && p->size() >= kSmallestPacked) || (p->ternary && recorder.parameters().levels);
+  const auto is_packed = [](const Parameter* p) {
+    return (p->role != Role::vector && p->size() >= kSmallestPacked) || p->levels;
   };
   for (auto member = group.members.begin(); member != group.members.end();) {
     if (is_packed(*member)) {

@@ -82,7 +82,7 @@ std::vector<Range> buckets_of(const Parameters& parameters) {
   const int64_t most = std::min(kBucketElements, parameters.flat_size() / 8);
   std::vector<Range> buckets;
   const Parameter* previous = nullptr;
-  for (const Parameter* parameter : parameters.in_memory_order()) {
+  for (const Parameter* parameter : parameters.trainable()) {
     const int64_t end = parameter->offset + round_up(parameter->padded_size(), kParameterAlignment);
     if (previous == nullptr || previous->role != parameter->role || end - buckets.back().first > most) {
       buckets.push_back({parameter->offset});

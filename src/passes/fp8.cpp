@@ -20,10 +20,7 @@ struct Use {
 Use use_of(const Matmul& op, const Parameters& parameters) {
   const bool fits = op.m() % kSideMultiple == 0 && op.n() % kSideMultiple == 0 && op.k() % kSideMultiple == 0;
   if (op.full_precision || op.batch != 1 || !fits) return {};
-  if (op.out.overlaps(parameters.gradients)) {
-    const Tensor weight = parameters.working.slice(op.out.offset / size_of(DType::f32), 1);
-    return {parameters.owner(weight), Fp8Operand::gradient, Fp8Operand::input};
-  }
+  if (op.out.overlaps(parameters.gradients)) return {parameters.owner(op.out), Fp8Operand::gradient, Fp8Operand::input};
   return {parameters.owner(op.b), op.transpose_b ? Fp8Operand::input : Fp8Operand::gradient, Fp8Operand::weight};
 }
 
@@ -114,7 +111,7 @@ Fp8Scaling use_fp8(Program& program, const Parameters& parameters) {
   for (const int id : layers) {
     const Parameter& layer = parameters.list()[id];
     measure.emplace_back(
-        Derive{.in = layer.in(parameters.working), .also = {.fp8_scale = scale_of(scales, layer, Fp8Operand::weight)}});
+        Derive{.in = layer.working, .also = {.fp8_scale = scale_of(scales, layer, Fp8Operand::weight)}});
   }
   measure.emplace_back(Rescale{scales});
   return {scales, program.add_routine("rescale", std::move(measure))};

@@ -129,27 +129,19 @@ std::optional<Op> unstored_logits(const Op& first, const Op& second) {
   return both;
 }
 
-// The four ops that `head_loss` records for a chunk, unless another pass has changed them.
-std::optional<Op> whole_head(std::span<const Op> ops) {
-  if (ops.size() < 4) return {};
-  const auto* forward = ops[0].as<Matmul>();
+// The ops that `head_loss` records for a chunk, unless another pass has changed them: four, or three if it is frozen.
+std::optional<HeadGradient> whole_head(std::span<const Op> ops) {
+  const auto product = [&](size_t at) { return at < ops.size() ? ops[at].as<Matmul>() : nullptr; };
+  const Matmul* forward = product(0);
+  if (forward == nullptr || product(2) == nullptr) return {};
   const auto* loss = ops[1].as<CrossEntropy>();
-  const auto* to_weight = ops[2].as<Matmul>();
-  const auto* to_hidden = ops[3].as<Matmul>();
-  if (forward == nullptr || loss == nullptr || to_weight == nullptr || to_hidden == nullptr) return {};
+  const Total d_weight =
+      product(2)->transpose_a ? Total{product(2)->out, static_cast<bool>(product(2)->residual)} : Total{};
+  const Matmul* to_hidden = product(d_weight ? 3 : 2);
   const Tensor& scores = forward->out;
-  if (loss->d_logits != scores || to_weight->a != scores || to_hidden->a != scores) return {};
-  return HeadGradient{loss->shape,
-                      forward->a,
-                      forward->b,
-                      loss->targets,
-                      loss->weights,
-                      loss->step,
-                      loss->result,
-                      scores,
-                      loss->losses,
-                      to_hidden->out,
-                      {to_weight->out, static_cast<bool>(to_weight->residual)}};
+  if (loss == nullptr || to_hidden == nullptr || loss->d_logits != scores || to_hidden->a != scores) return {};
+  return HeadGradient{loss->shape,  forward->a, forward->b,   loss->targets,  loss->weights, loss->step,
+                      loss->result, scores,     loss->losses, to_hidden->out, d_weight};
 }
 
 class Fuser {
@@ -158,9 +150,9 @@ class Fuser {
     for (const Op& op : ops) count_reads(op, 1);
     ops = with_pairs_joined(std::move(ops), rounded_activation);
     for (size_t at = 0; at < ops.size(); ++at) {
-      if (std::optional<Op> head = whole_head(std::span(ops).subspan(at)); head && target.offers(*head)) {
-        fused_.push_back(std::move(*head));
-        at += 3;
+      if (const auto head = whole_head(std::span(ops).subspan(at)); head && target.offers(*head)) {
+        fused_.emplace_back(*head);
+        at += head->d_weight ? 3 : 2;
       } else if (!absorb(ops[at])) {
         fused_.push_back(std::move(ops[at]));
       }

@@ -1,6 +1,7 @@
 #include "platform/os.h"
 
 #include <dlfcn.h>
+#include <fnmatch.h>
 #include <sched.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
@@ -54,6 +55,10 @@ fs::path own_file() {
 std::optional<std::string> environment(const char* name) {
   const char* value = std::getenv(name);
   return value != nullptr ? std::optional<std::string>(value) : std::nullopt;
+}
+
+bool matches_glob(const std::string& name, const std::string& pattern) {
+  return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
 }
 
 bool is_terminal(Stream stream) { return isatty(static_cast<int>(stream)) != 0; }

@@ -11,6 +11,9 @@ namespace lmsmith::os {
 
 std::optional<std::string> environment(const char* name);
 
+// As the shell matches a name: with *, ? and [...].
+bool matches_glob(const std::string& name, const std::string& pattern);
+
 enum class Stream : uint8_t { output = 1, error = 2 };
 bool is_terminal(Stream stream);
 

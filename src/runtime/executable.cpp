@@ -67,8 +67,8 @@ void Executable::load(const Parameters& parameters, const WeightSource& source) 
       load_ternary(*this, parameters, parameter, values.data());
       continue;
     }
-    write(parameter.in(parameters.working), values.data());
-    if (parameters.master != parameters.working) write(parameter.in(parameters.master), values.data());
+    write(parameter.working, values.data());
+    if (parameter.most_exact() != parameter.working) write(parameter.master, values.data());
   }
 }
 

@@ -28,23 +28,21 @@ void view_on_host(const Parameter& parameter, void* latent, DType latent_type, f
 }  // namespace
 
 void record_ternary_view(Recorder& recorder, const Parameter& parameter) {
-  const Parameters& all = recorder.parameters();
-  const Tensor latent = all.levels ? all.levels_of(parameter) : parameter.in(all.master);
-  for (const Ternarise& op : views_of(parameter, latent, parameter.in(all.working))) recorder.emit(op);
+  for (const Ternarise& op : views_of(parameter, parameter.most_exact(), parameter.working)) recorder.emit(op);
 }
 
 void load_ternary(Executable& executable, const Parameters& parameters, const Parameter& parameter, float* values) {
-  if (parameters.levels) {
+  if (parameter.levels) {
     std::vector<uint8_t> codes(sr4::code_bytes(parameter.size()));
     sr4::pack_levels(values, parameter.size(), sr4::level_size_for(parameter.cols), parameters.packing_seed,
                      parameter.id, codes.data());
-    executable.upload(parameters.levels_of(parameter), codes.data());
+    executable.upload(parameter.levels, codes.data());
     view_on_host(parameter, codes.data(), DType::u8, values);
   } else {
-    if (parameters.master != parameters.working) executable.write(parameter.in(parameters.master), values);
+    if (parameter.master != parameter.working) executable.write(parameter.master, values);
     view_on_host(parameter, values, DType::f32, values);
   }
-  executable.write(parameter.in(parameters.working), values);
+  executable.write(parameter.working, values);
 }
 
 WeightSource ternary_view_of(WeightSource latent) {

@@ -180,7 +180,7 @@ void update_twice(StepProgram program, std::map<std::string, std::string>& state
   };
   std::vector<CarriedTensor> tensors = layout.carried;
   for (const Parameter& p : parameters.list()) {
-    tensors.push_back({p.name, p.ternary && parameters.levels ? parameters.levels_of(p) : p.in(parameters.master)});
+    tensors.push_back({p.name, p.most_exact()});
   }
   for (const auto& [name, tensor] : tensors) keep(name, tensor, executable.program().buffers[tensor.buffer].held());
   const Sharing& sharing = layout.config.sharing;

@@ -32,7 +32,7 @@ void dump(const std::string& spec, const fs::path& folder, const std::vector<Tok
   };
   const float loss = step.run({.counted_tokens = length, .fill = fill, .veto = [](auto&) { return true; }}).loss;
   const WeightSource gradients = [&](const Parameter& parameter, float* values) {
-    step.executable().read(parameter.in(step.parameters().gradients), values);
+    step.executable().read(step.parameters().find(parameter.name).gradient, values);
   };
   const bool rwkv = model.config.recurrent();
   export_model({model.config, Tokenizer::bytes(), gradients}, rwkv ? "rwkv" : "hf",

@@ -45,9 +45,9 @@ std::vector<float> updated(const Parameter& parameter, const OptimizerConfig& co
   const MemoryPlan plan = plan_memory(program, backend->target());
   Executable executable(*backend, program, plan);
   executable.load(parameters, [](const Parameter& p, float* values) { std::fill_n(values, p.size(), 1); });
-  executable.write(parameters.list()[0].in(parameters.gradients), gradient.data());
+  executable.write(parameters.list()[0].gradient, gradient.data());
   executable.run(0);
-  return executable.read(parameters.list()[0].in(parameters.master));
+  return executable.read(parameters.list()[0].master);
 }
 
 auto Near(const std::vector<float>& wanted) { return testing::Pointwise(testing::FloatNear(1e-5F), wanted); }

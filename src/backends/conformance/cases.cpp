@@ -37,6 +37,12 @@ Case packed(Case test, const std::vector<int64_t>& lengths) {
   return test;
 }
 
+Case freezing(Case test, const std::vector<std::string>& patterns) {
+  test.name = fmt::format("{}, freezing {}", test.name, fmt::join(patterns, " "));
+  test.frozen = patterns;
+  return test;
+}
+
 Case decoding(Case test) {
   test.name = "decoding " + test.name;
   test.mode = Mode::decode;
@@ -388,6 +394,9 @@ std::vector<Case> make_cases() {
       whole_model(small_llama, 2, 48),
       whole_model(small_rwkvx, 2, 48),
       for_gpu(whole_model(small_gpt2, 3, 192)),
+      freezing(whole_model(small_gpt2, 2, 64), {"token_embd*", "blk.0.*.weight", "*norm*"}),
+      freezing(whole_model(small_llama, 2, 48), {"token_embd*", "blk.0.*", "*norm*", "output*"}),
+      freezing(whole_model(small_llama, 1, 16), {"token_embd*", "blk.*", "*norm*"}),
       decoding(whole_model(odd_gpt2, 1, 7)),
       decoding(whole_model(small_llama, 1, 1)),
   };

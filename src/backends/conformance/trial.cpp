@@ -77,7 +77,7 @@ void poison_all(Executable& executable, const Parameters& parameters) {
       poison(executable, {id, DType::u8, 0, 1, buffer.bytes});
   }
   for (const Parameter& parameter : parameters.list()) {
-    if (parameters.gradients) poison(executable, parameter.in(parameters.gradients));
+    if (parameter.gradient) poison(executable, parameter.gradient);
   }
 }
 
@@ -107,10 +107,10 @@ Results collect(Executable& executable, const Parameters& parameters, bool with_
     if (name.starts_with(kResultPrefix)) results[name.substr(kResultPrefix.size())] = executable.read(tensor);
   }
   for (const Parameter& p : parameters.list()) {
-    if (parameters.gradients) results["gradient of " + p.name] = executable.read(p.padded_in(parameters.gradients));
+    if (p.gradient) results["gradient of " + p.name] = executable.read(p.padded(p.gradient));
     if (!with_weights) continue;
-    results["master " + p.name] = executable.read(p.padded_in(parameters.master));
-    results["working " + p.name] = executable.read(p.padded_in(parameters.working));
+    results["master " + p.name] = executable.read(p.padded(p.master));
+    results["working " + p.name] = executable.read(p.padded(p.working));
   }
   // Both micro-batches see the same inputs.
   std::vector<float> objective = results[results.contains("losses") ? "losses" : "output"];
@@ -180,6 +180,7 @@ Results run_case(const Case& test, Backend& backend, Precision precision, const 
         test.record(trial);
       },
       packed_rows > 0 ? 1 : test.sequences, packed_rows > 0 ? packed_rows : test.length);
+  parameters = Parameters(parameters.list(), test.frozen);
   parameters.allocate(program, training);
   for (const bool accumulate : {false, true}) {
     pass.accumulate = accumulate;

@@ -51,6 +51,7 @@ struct Case {
   bool for_gpu = false;          // sized to fill a GPU, and only slow elsewhere
   bool for_cpu = false;          // no GPU kernel takes it
   std::vector<int64_t> lengths;  // if not empty, the sequences have these, and lie end to end
+  std::vector<std::string> frozen;
 };
 
 const std::vector<Case>& conformance_cases();

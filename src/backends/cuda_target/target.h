@@ -51,8 +51,10 @@ int64_t blas_workspace_bytes(const Abilities& abilities);
 bool hopper_takes(const Abilities& abilities, const Matmul& op);
 
 // The two products of the head that go to cuBLASLt.
-inline std::array<Matmul, 2> gradient_products(const HeadGradient& op, const Tensor& hidden) {
-  return {weight_gradient(op.scores, hidden, op.d_weight), Matmul{op.scores, op.weight, op.d_hidden}};
+inline std::vector<Matmul> gradient_products(const HeadGradient& op, const Tensor& hidden) {
+  const Matmul to_hidden{op.scores, op.weight, op.d_hidden};
+  if (!op.d_weight) return {to_hidden};
+  return {weight_gradient(op.scores, hidden, op.d_weight), to_hidden};
 }
 
 // Attention goes to our wgmma kernels, else to cuDNN, else to the portable ones.

@@ -14,8 +14,7 @@ Tensor bytes_of(int32_t buffer, const Range& range) {
 }  // namespace
 
 Snapshot::Snapshot(TrainStep& step, dist::Ranks& ranks) : step_(step), ranks_(ranks) {
-  copies_[step.parameters().master.buffer];
-  if (step.parameters().levels) copies_[step.parameters().levels.buffer];
+  for (const Parameter& parameter : step.parameters().list()) copies_[parameter.most_exact().buffer];
   for (const CarriedTensor& carried : step.layout().carried) copies_[carried.tensor.buffer];
 }
 
@@ -66,11 +65,14 @@ ReadTensor Snapshot::reader() const {
 }
 
 WeightSource weights_from(const Parameters& parameters, ReadTensor read) {
-  return [&parameters, read = std::move(read)](const Parameter& p, float* values) {
-    if (!p.ternary || !parameters.levels) return read(p.in(parameters.master), values);
-    std::vector<uint8_t> codes(sr4::code_bytes(p.size()));
-    read(parameters.levels_of(p), codes.data());
-    sr4::unpack_levels(codes.data(), p.size(), sr4::level_size_for(p.cols), values);
+  return [&parameters, read = std::move(read)](const Parameter& wanted, float* values) {
+    const Parameter& p = parameters.list()[wanted.id];
+    const Tensor& stored = p.most_exact();
+    if (stored.dtype == DType::f32) return read(stored, values);
+    std::vector<uint8_t> bytes(stored.bytes());
+    read(stored, bytes.data());
+    if (p.levels) return sr4::unpack_levels(bytes.data(), p.size(), sr4::level_size_for(p.cols), values);
+    convert(bytes.data(), stored.dtype, values, DType::f32, p.size());
   };
 }
 

@@ -84,7 +84,9 @@ void offload(Program& program, const Parameters& parameters, Offload level) {
 }  // namespace
 
 StepProgram build_step_program(const StepConfig& config, const Strategy& strategy, const Target& target) {
-  StepProgram step{.layout = {.config = config, .strategy = strategy, .parameters = parameters_of(config.model)},
+  StepProgram step{.layout = {.config = config,
+                              .strategy = strategy,
+                              .parameters = Parameters(parameters_of(config.model).list(), config.frozen)},
                    .program = {.precision = config.precision}};
   StepLayout& layout = step.layout;
   Program& program = step.program;

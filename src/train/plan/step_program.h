@@ -32,6 +32,7 @@ struct StepConfig {
   uint64_t seed = 0;
   int64_t sample_capacity = 0;  // the positions of the decoder that samples from the weights; 0 for none
   Sharing sharing;
+  std::vector<std::string> frozen;  // globs over the names of parameters
 
   int64_t batch_a_rank() const { return ceil_div(batch, sharing.ranks); }
 };

@@ -25,6 +25,8 @@ check() {
       -D* | -I* | -std=* | -march=*) flags+=("${words[i]}") ;;
     esac
   done
+  local config=.clang-tidy
+  [[ $source != "$build"/tests/* && $source != "$PWD"/tests/* ]] || config=tests/.clang-tidy
   if [[ $source == *.cu ]]; then
     flags+=(-x cuda --cuda-host-only --cuda-path="$cuda" --cuda-gpu-arch=sm_90a -isystem "$cuda/include/cccl")
   fi
@@ -33,7 +35,7 @@ check() {
   read -a files < <("clang++-$clang_version" "${flags[@]}" -M -MT all "$source")
   key=$({ echo "$settings $source ${flags[*]}" && cat "${files[@]:1}"; } | LC_ALL=C sed "s|$build/||g; s|$PWD/||g" | sha1sum)
   key=$cache/${key%% *}
-  if [[ ! -e $key ]] && ! output=$("clang-tidy-$clang_version" --quiet "$source" -- "${flags[@]}" 2>&1); then
+  if [[ ! -e $key ]] && ! output=$("clang-tidy-$clang_version" --quiet --config-file=$config "$source" -- "${flags[@]}" 2>&1); then
     echo "$output"
     return 1
   fi
@@ -43,7 +45,7 @@ export -f check
 
 mkdir -p "$cache"
 find "$cache" -type f -mtime +30 -delete
-# Of a folder's unity files, which differ only in the instruction set, one is enough.
+# Of the CPU kernels' units, which differ only in the instruction set, one is enough.
 jq --join-output --arg pattern "${2-}" '
-    unique_by(.file | sub("/CMakeFiles/.*"; ""))[] | select(.file | test($pattern)) | .file + "\u0000" + .command + "\u0000"' "$build/compile_commands.json" |
+    unique_by(.file | sub("cpu-[a-z0-9]+_module"; ""))[] | select(.file | test($pattern)) | .file + "\u0000" + .command + "\u0000"' "$build/compile_commands.json" |
   xargs -0 -r -n 2 -P "${JOBS:-$(nproc)}" bash -c 'check "$@"' check

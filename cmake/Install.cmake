@@ -22,7 +22,7 @@ install(TARGETS lmsmith_cli DESTINATION bin)
 install(DIRECTORY include/lmsmith DESTINATION include PATTERN error.h EXCLUDE) # a link to the next
 install(FILES src/core/error.h DESTINATION include/lmsmith)
 install(FILES packaging/lmsmith.bash DESTINATION share/bash-completion/completions RENAME lmsmith)
-install(FILES README.md DESTINATION share/doc/lmsmith)
+install(FILES README.md CHANGELOG.md CONTRIBUTING.md DESTINATION share/doc/lmsmith)
 install(DIRECTORY docs examples DESTINATION share/doc/lmsmith)
 install(DIRECTORY recipes DESTINATION share/lmsmith OPTIONAL)
 

@@ -47,13 +47,12 @@ int prepare_command(Flags& flags) {
   return 0;
 }
 
-const Registration kPrepareCommand(
-    {.name = "prepare",
-     .topic = Topic::data,
-     .summary = "Tokenise text into shards",
-     .example = "lmsmith prepare corpus/ --tokenizer gpt2 --out shards\n"
-                "xzcat dump.jsonl.xz | lmsmith prepare - --tokenizer tokenizer.json --out shards",
-     .run = prepare_command});
+const Registration kPrepareCommand({.name = "prepare",
+                                    .topic = Topic::data,
+                                    .summary = "Tokenise text into shards",
+                                    .example = "lmsmith prepare corpus/ --tokenizer gpt2 --out shards\n"
+                                               "lmsmith prepare dump.jsonl.xz --tokenizer tokenizer.json --out shards",
+                                    .run = prepare_command});
 
 }  // namespace
 }  // namespace lmsmith

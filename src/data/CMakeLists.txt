@@ -5,7 +5,8 @@ find_path(LMSMITH_ZSTD_INCLUDE zstd.h REQUIRED)
 find_library(LMSMITH_ZLIB NAMES libz.a z REQUIRED)
 find_library(LMSMITH_ZSTD NAMES libzstd.a zstd REQUIRED)
 find_library(LMSMITH_CSV NAMES libcsv.a csv REQUIRED)
+find_package(LibArchive REQUIRED) # libarchive-dev
 
 lmsmith_room(data USES tokenizer)
 target_include_directories(lmsmith_data SYSTEM PRIVATE ${LMSMITH_ZLIB_INCLUDE} ${LMSMITH_ZSTD_INCLUDE})
-target_link_libraries(lmsmith_data PRIVATE ${LMSMITH_ZLIB} ${LMSMITH_ZSTD} ${LMSMITH_CSV})
+target_link_libraries(lmsmith_data PRIVATE ${LMSMITH_ZLIB} ${LMSMITH_ZSTD} ${LMSMITH_CSV} LibArchive::LibArchive)

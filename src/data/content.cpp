@@ -4,6 +4,7 @@
 
 #include "core/fail.h"
 #include "core/text.h"
+#include "data/decompress.h"
 #include "data/formats.h"
 #include "data/shard_format.h"
 
@@ -18,11 +19,11 @@ struct Signature {
   std::string_view magic;
   const char* what;
   const char* remedy;
-  size_t offset = 0;
 };
 
 constexpr const char* kFromArrow =
     "convert it to JSON Lines with `datasets.Dataset.from_file(FILE).to_json(\"data.jsonl\")`";
+// Files that hold data in a form that is not read.
 constexpr Signature kSignatures[] = {
     {"PAR1", "Parquet",
      "convert it to JSON Lines with `duckdb -c \"COPY (FROM 'FILE') TO 'data.jsonl'\"`, or pipe that in as -"},
@@ -33,14 +34,6 @@ constexpr Signature kSignatures[] = {
     {"\x93NUMPY", "a NumPy array", "convert it to text, or to a token shard"},
     {"SQLite format 3\0"sv, "an SQLite database", "convert it to JSON Lines"},
     {"%PDF-", "a PDF", "convert it with `pdftotext`"},
-    {"\xFD"
-     "7zXZ\0"sv,
-     "compressed with xz", "pipe it in with `xzcat FILE | lmsmith ... -`"},
-    {"1AY&SY", "compressed with bzip2", "pipe it in with `bzcat FILE | lmsmith ... -`", 4},
-    {"7z\xBC\xAF", "a 7z archive", "unpack it and give the folder"},
-    {"ustar\0"sv, "a tar archive", "unpack it and give the folder", 257},
-    {"ustar  \0"sv, "a tar archive", "unpack it and give the folder", 257},
-    {"\x1F\x8B", "compressed twice", "unpack it once"},
     {"version https://git-lfs.github.com/spec/", "a Git LFS pointer, not the data",
      "fetch the data with `git lfs pull`"},
 };
@@ -61,8 +54,7 @@ void refuse_if_binary(const Stream& stream, std::string_view head) {
     return fmt::format("{} is {}; {}, or pass --raw to read it as bytes", stream.name(), what, remedy);
   };
   for (const Signature& signature : kSignatures) {
-    if (head.size() > signature.offset && head.substr(signature.offset).starts_with(signature.magic))
-      throw InputError(refusal(signature.what, signature.remedy));
+    if (head.starts_with(signature.magic)) throw InputError(refusal(signature.what, signature.remedy));
   }
   if (head.starts_with("\x89PNG") || head.starts_with("\xFF\xD8\xFF")) throw NotData(refusal("an image", "give text"));
   const std::string name = stream.inner_name();
@@ -71,7 +63,7 @@ void refuse_if_binary(const Stream& stream, std::string_view head) {
   if (!looks_binary(head)) return;
   const std::string message =
       refusal("binary, or UTF-16 without a byte-order mark", "convert it to UTF-8 text or JSON Lines");
-  if (has_extension({".txt", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".doc", ".xls"}, name))
+  if (has_extension({".txt", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".doc", ".xls", ".7z", ".rar"}, name))
     throw InputError(message);
   throw NotData(message);
 }
@@ -108,10 +100,9 @@ Content content_of(const fs::path& name, std::string_view head, const DataOption
 }
 
 void refuse_if_misnamed(const Stream& file) {
-  const std::string extension = lower_case(fs::path(file.name()).extension().string());
-  if (extension != ".gz" && extension != ".zst" && extension != ".zstd" && extension != ".zip") return;
+  if (!has_extension({".gz", ".zst", ".zstd", ".xz", ".bz2", ".zip"}, lower_case(file.name()))) return;
   refuse(
-      "{} is named as an archive, but the magic number at byte 0 is not that of gzip, zstd or zip; download it again, "
+      "{} is named as an archive, but the magic number at byte 0 is not that of one; download it again, "
       "rename it, or pass --raw to read it as bytes",
       file.name());
 }
@@ -119,7 +110,7 @@ void refuse_if_misnamed(const Stream& file) {
 }  // namespace
 
 OpenedFile recognise(const StreamPtr& file, const DataOptions& options) {
-  OpenedFile opened{decompressed(file)};
+  OpenedFile opened{decompressed(file, options.raw)};
   opened.compressed = opened.stream != file;
   if (ShardHeader::has_magic(opened.stream->peek(4))) {
     opened.content = Content::shard;

@@ -5,7 +5,7 @@
 
 #include "core/error.h"
 #include "data/options.h"
-#include "data/stream.h"
+#include "io/stream.h"
 
 namespace lmsmith {
 

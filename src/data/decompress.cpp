@@ -1,15 +1,20 @@
-// gzip, zstd and zip as streams, so that they work from a pipe and in constant memory.
+// libarchive reads the archives and the rarer compressions. gzip and zstd go to their own libraries, because libarchive
+// skips gzip's checksum and cannot take zstd's long windows.
+#include "data/decompress.h"
+
 #define ZLIB_CONST
+#include <archive.h>
+#include <archive_entry.h>
 #include <zlib.h>
 #include <zstd.h>
 #include <zstd_errors.h>
 
-#include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "core/fail.h"
 #include "core/text.h"
-#include "data/stream.h"
+#include "platform/utf8_locale.h"
 
 namespace lmsmith {
 namespace {
@@ -26,18 +31,16 @@ constexpr size_t kOutputBytes = size_t{1} << 16;
          source.position(), cause);
 }
 
-class Inflater {
+class GzipStream : public Layer {
  public:
-  explicit Inflater(int window_bits) {
-    if (inflateInit2(&zlib_, window_bits) != Z_OK) throw std::bad_alloc();
+  explicit GzipStream(StreamPtr source) : Layer(std::move(source)) {
+    if (inflateInit2(&zlib_, 16 + MAX_WBITS) != Z_OK) throw std::bad_alloc();
   }
-  Inflater(const Inflater&) = delete;
-  Inflater& operator=(const Inflater&) = delete;
-  ~Inflater() { inflateEnd(&zlib_); }
+  ~GzipStream() override { inflateEnd(&zlib_); }
 
-  // Appends some output. Returns false once a deflate stream is complete, and is then ready for another.
-  bool step(Stream& source, std::string& out, std::string_view format) {
-    const std::string_view in = source.peek();
+ private:
+  bool refill(std::string& buffer) override {
+    const std::string_view in = source().peek();
     char bytes[kOutputBytes];
     zlib_.next_in = reinterpret_cast<const Bytef*>(in.data());
     zlib_.avail_in = static_cast<uInt>(in.size());
@@ -45,31 +48,17 @@ class Inflater {
     zlib_.avail_out = sizeof bytes;
     const int status = inflate(&zlib_, Z_NO_FLUSH);
     zlib_.next_out = nullptr;
-    source.skip(in.size() - zlib_.avail_in);
-    out.append(bytes, sizeof bytes - zlib_.avail_out);
+    source().skip(in.size() - zlib_.avail_in);
+    buffer.append(bytes, sizeof bytes - zlib_.avail_out);
     if (status == Z_OK) return true;
-    if (status == Z_BUF_ERROR) refuse_truncated(source, format);
-    if (status != Z_STREAM_END) refuse_damaged(source, format, zlib_.msg != nullptr ? zlib_.msg : zError(status));
+    if (status == Z_BUF_ERROR) refuse_truncated(source(), "gzip");
+    if (status != Z_STREAM_END) refuse_damaged(source(), "gzip", zlib_.msg != nullptr ? zlib_.msg : zError(status));
     inflateReset(&zlib_);
-    return false;
-  }
-
- private:
-  z_stream zlib_{};
-};
-
-class GzipStream : public Layer {
- public:
-  using Layer::Layer;
-
- private:
-  bool refill(std::string& buffer) override {
-    if (inflater_.step(source(), buffer, "gzip")) return true;
     while (source().peek().starts_with('\0')) source().skip(1);  // padding
     return !source().peek().empty();                             // another member
   }
 
-  Inflater inflater_{16 + MAX_WBITS};
+  z_stream zlib_{};
 };
 
 class ZstdStream : public Layer {
@@ -100,113 +89,109 @@ class ZstdStream : public Layer {
   bool frame_is_complete_ = false;
 };
 
-template <class Integer>
-Integer load(std::string_view bytes, size_t at) {
-  Integer value = 0;
-  std::memcpy(&value, bytes.data() + at, sizeof value);
-  return value;
-}
-
-// Walks the local headers from the front. Folders and hidden files, such as those that macOS adds, do not count.
-class ZipStream : public Layer {
+// Folders and hidden files, such as those that macOS adds, do not count.
+class ArchiveStream : public Layer {
  public:
-  explicit ZipStream(StreamPtr source) : Layer(std::move(source)) {
-    if (!find_file()) refuse("{} is a zip of no file; give the data itself", name());
-    file_name_ = entry_.name;
+  ArchiveStream(StreamPtr source, bool raw) : Layer(std::move(source)) {
+    for (const auto support : {archive_read_support_filter_xz, archive_read_support_filter_bzip2,
+                               archive_read_support_filter_lz4, archive_read_support_format_zip_streamable,
+                               archive_read_support_format_raw, archive_read_support_format_empty})
+      support(archive_.get());
+    if (!raw) archive_read_support_format_tar(archive_.get());
+    check(archive_read_open(archive_.get(), this, nullptr, give_bytes, nullptr));
+    file_name_ = next_file();
+    if (is_archive() && file_name_.empty()) refuse("{} is an archive of no file; give the data itself", name());
   }
-  std::string inner_name() const override { return lower_case(fs::path(file_name_).filename().string()); }
+
+  // If not, nothing has been taken from the source.
+  bool unpacks() const { return is_archive() || archive_filter_count(archive_.get()) > 1; }
+  std::string inner_name() const override { return is_archive() ? lower_case(file_name_) : Layer::inner_name(); }
 
  private:
-  static constexpr uint16_t kEncrypted = 1;
-  static constexpr uint16_t kSizesFollow = 8;
-
-  struct Entry {
-    std::string name;
-    uint16_t flags = 0;
-    uint16_t method = 0;
-    uint32_t expected_crc = 0;
-    uint64_t left = 0;  // bytes, of a stored entry
-    uLong crc = 0;
-  };
+  bool is_archive() const { return format() == ARCHIVE_FORMAT_ZIP || format() == ARCHIVE_FORMAT_TAR; }
+  int format() const { return archive_format(archive_.get()) & ARCHIVE_FORMAT_BASE_MASK; }
 
   bool refill(std::string& buffer) override {
-    if (read_entry(buffer)) return true;
-    if (find_file())
-      refuse("{} holds more than one file ({}, {}); unzip it and give the folder", name(), file_name_, entry_.name);
+    char bytes[kOutputBytes];
+    const int64_t count = check(archive_read_data(archive_.get(), bytes, sizeof bytes));
+    buffer.append(bytes, count);
+    if (count > 0) return true;
+    if (const std::string other = next_file(); !other.empty())
+      refuse("{} holds more than one file ({}, {}); unpack it and give the folder", name(), file_name_, other);
+    // Read from the front, a zip ends where its directory starts. One that was cut after that is still no whole copy.
+    constexpr size_t kEndRecordBytes = 22;
+    if (format() != ARCHIVE_FORMAT_ZIP) return false;
+    const std::string_view rest = source().peek(given_ + (size_t{1} << 20));
+    const size_t end_record = rest.rfind("PK\5\6");
+    source().skip(rest.size());
+    if (end_record == std::string_view::npos || rest.size() - end_record < kEndRecordBytes)
+      refuse_truncated(source(), "zip");
     return false;
   }
 
-  std::string_view take(size_t count) {
-    const std::string_view bytes = source().peek(count).substr(0, count);
-    source().skip(bytes.size());
-    if (bytes.size() < count) refuse_truncated(source(), "zip");
-    return bytes;
+  // Empty at the end.
+  std::string next_file() {
+    const os::Utf8Locale names;
+    for (archive_entry* entry = nullptr;;) {
+      const int status = archive_read_next_header(archive_.get(), &entry);
+      if (status != ARCHIVE_WARN && check(status) == ARCHIVE_EOF) return {};
+      const char* path = archive_entry_pathname(entry);
+      std::string leaf = fs::path(path != nullptr ? path : "data").filename();
+      if (archive_entry_is_encrypted(entry) != 0) refuse("{} is encrypted; unpack it first", name());
+      if (archive_entry_filetype(entry) == AE_IFREG && !leaf.starts_with('.')) return leaf;
+    }
   }
 
-  bool find_file() {
-    while (source().peek(4).starts_with("PK\3\4")) {
-      read_header();
-      const std::string leaf = fs::path(entry_.name).filename();
-      if (!leaf.empty() && !leaf.starts_with('.')) return true;
-      for (std::string unwanted; read_entry(unwanted);) unwanted.clear();
-    }
-    const std::string_view directory = source().peek(size_t{1} << 20);
-    const size_t end_record = directory.rfind("PK\5\6");
-    source().skip(directory.size());
-    if (end_record == std::string_view::npos || directory.size() - end_record < 22) refuse_truncated(source(), "zip");
-    return false;
+  int64_t check(int64_t status) const {
+    if (error_) std::rethrow_exception(error_);
+    if (status >= 0) return status;
+    const char* cause = archive_error_string(archive_.get());
+    refuse("{} is damaged or truncated ({}); copy or download it again", name(),
+           trimmed(cause != nullptr ? cause : "it breaks off"));
   }
 
-  void read_header() {
-    const std::string header(take(30));
-    entry_ = {std::string(take(load<uint16_t>(header, 26))), load<uint16_t>(header, 6), load<uint16_t>(header, 8),
-              load<uint32_t>(header, 14), load<uint32_t>(header, 18)};
-    const std::string_view extra = take(load<uint16_t>(header, 28));
-    for (size_t at = 0; at + 12 <= extra.size(); at += 4 + load<uint16_t>(extra, at + 2)) {
-      if (load<uint16_t>(extra, at) == 1 && entry_.left == UINT32_MAX)
-        entry_.left = load<uint64_t>(extra, at + 4);  // zip64
+  static la_ssize_t give_bytes(archive* /*reader*/, void* context, const void** bytes) {
+    constexpr size_t kKept = size_t{1} << 18;  // more than any format needs to make itself known
+    ArchiveStream& self = *static_cast<ArchiveStream*>(context);
+    try {
+      if (self.given_ > 2 * kKept) self.source().skip(std::exchange(self.given_, kKept) - kKept);
+      const std::string_view fresh = self.source().peek(self.given_ + 1).substr(self.given_);
+      self.given_ += fresh.size();
+      *bytes = fresh.data();
+      return std::ssize(fresh);
+    } catch (...) {  // it must not pass through C
+      self.error_ = std::current_exception();
+      return -1;
     }
-    if ((entry_.flags & kEncrypted) != 0) refuse("{} is an encrypted zip; unzip it first", name());
-    if (entry_.method != 0 && entry_.method != Z_DEFLATED)
-      refuse("{} uses zip's compression method {}, and only deflate is read; unzip it first", name(), entry_.method);
   }
 
-  // Appends some of the entry; false once it is complete and checked.
-  bool read_entry(std::string& out) {
-    const size_t before = out.size();
-    if (entry_.method == 0) {
-      out += take(std::min<uint64_t>(entry_.left, kOutputBytes));
-      entry_.left -= out.size() - before;
-    }
-    const bool more = entry_.method == 0 ? entry_.left > 0 : inflater_.step(source(), out, "zip");
-    entry_.crc = crc32_z(entry_.crc, reinterpret_cast<const Bytef*>(out.data()) + before, out.size() - before);
-    if (more) return true;
-
-    if ((entry_.flags & kSizesFollow) != 0) {
-      const bool marked = source().peek(4).starts_with("PK\7\10");
-      if (!marked && entry_.method == 0)
-        refuse("{} is a zip that does not state its file's size; unzip it first", name());
-      entry_.expected_crc = load<uint32_t>(take(marked ? 16 : 12), marked ? 4 : 0);
-      if (!source().peek(2).starts_with("PK")) take(8);  // zip64's sizes are twice as wide
-    }
-    if (entry_.crc != entry_.expected_crc) refuse_damaged(source(), "zip", "the checksum differs");
-    return false;
-  }
-
-  Inflater inflater_{-MAX_WBITS};
-  Entry entry_;
+  std::unique_ptr<archive, decltype(&archive_read_free)> archive_{archive_read_new(), archive_read_free};
   std::string file_name_;
+  size_t given_ = 0;  // bytes that libarchive has seen and the source still holds
+  std::exception_ptr error_;
 };
+
+StreamPtr unpacked_once(const StreamPtr& stream, bool raw) {
+  const std::string_view head = stream->peek(4);
+  uint32_t magic = 0;
+  if (head.size() >= sizeof magic) std::memcpy(&magic, head.data(), sizeof magic);
+  if (head.starts_with("\x1F\x8B")) return std::make_shared<GzipStream>(stream);
+  if (magic == ZSTD_MAGICNUMBER || (magic & ZSTD_MAGIC_SKIPPABLE_MASK) == ZSTD_MAGIC_SKIPPABLE_START)
+    return std::make_shared<ZstdStream>(stream);
+  if (magic == 0) return stream;  // to libarchive, zeros are an empty tar
+  const auto archive = std::make_shared<ArchiveStream>(stream, raw);
+  return archive->unpacks() ? archive : stream;
+}
 
 }  // namespace
 
-StreamPtr decompressed(StreamPtr stream) {
-  const std::string_view head = stream->peek(4);
-  const bool skippable_frame =
-      head.size() >= 4 && (load<uint32_t>(head, 0) & ZSTD_MAGIC_SKIPPABLE_MASK) == ZSTD_MAGIC_SKIPPABLE_START;
-  if (head.starts_with("\x1F\x8B")) return std::make_shared<GzipStream>(std::move(stream));
-  if (head.starts_with("\x28\xB5\x2F\xFD") || skippable_frame) return std::make_shared<ZstdStream>(std::move(stream));
-  if (head.starts_with("PK\3\4") || head.starts_with("PK\5\6")) return std::make_shared<ZipStream>(std::move(stream));
+StreamPtr decompressed(StreamPtr stream, bool raw) {
+  constexpr int kMostLayers = 3;  // a .tar.gz in a zip
+  for (int layers = raw ? 1 : kMostLayers; layers > 0; --layers) {
+    StreamPtr inner = unpacked_once(stream, raw);
+    if (inner == stream) break;
+    stream = std::move(inner);
+  }
   return stream;
 }
 

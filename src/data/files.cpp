@@ -9,6 +9,7 @@
 
 #include "core/fail.h"
 #include "core/text.h"
+#include "data/decompress.h"
 #include "data/parts.h"
 #include "data/shard.h"
 #include "data/shard_format.h"

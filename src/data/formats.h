@@ -3,7 +3,7 @@
 #pragma once
 
 #include "data/options.h"
-#include "data/stream.h"
+#include "io/stream.h"
 
 namespace lmsmith {
 

@@ -3,6 +3,7 @@
 #include <charconv>
 
 #include "core/fail.h"
+#include "data/decompress.h"
 #include "data/json_records.h"
 #include "data/shard_format.h"
 #include "tokenizer/encoder.h"

@@ -1,3 +1,3 @@
 lmsmith_room(formats USES models runtime tokenizer hub)
-find_library(LMSMITH_ZLIB NAMES libz.a z REQUIRED)
-target_link_libraries(lmsmith_formats PRIVATE ${LMSMITH_ZLIB})
+find_package(LibArchive REQUIRED)
+target_link_libraries(lmsmith_formats PRIVATE LibArchive::LibArchive)

@@ -1,123 +1,76 @@
 #include "formats/stored_zip.h"
 
-#include <zlib.h>
+#include <archive.h>
+#include <archive_entry.h>
 
 #include "formats/byte_reader.h"
+#include "platform/utf8_locale.h"
 
 namespace lmsmith {
-namespace {
 
-constexpr std::string_view kMember = "PK\3\4";
-constexpr std::string_view kEntry = "PK\1\2";
-constexpr std::string_view kEnd = "PK\5\6";
-constexpr std::string_view kWideEnd = "PK\6\6";
-constexpr std::string_view kWideEndLocator = "PK\6\7";
-constexpr size_t kLocatorBytes = 20;
-constexpr uint64_t kSeeWideField = 0xffffffff;
-constexpr uint64_t kWideFieldsTag = 1;
-constexpr uint64_t kZipVersion = 45;  // the first with 64-bit sizes
-constexpr uint64_t kFirstDate = 33;   // 1 January 1980
-
-struct Field {
-  uint64_t value;
-  size_t bytes;
-};
-
-std::string record(std::string_view signature, std::initializer_list<Field> fields) {
-  std::string bytes(signature);
-  for (const Field& field : fields) bytes.append(reinterpret_cast<const char*>(&field.value), field.bytes);
-  return bytes;
-}
-
-void expect(ByteReader& reader, std::string_view signature) {
-  if (reader.take(signature.size()) != signature) reader.damaged("a zip record is not where it should be");
-}
-
-// Those of the values that say so are in the entry's extra fields, in this order.
-void widen(ByteReader extras, std::initializer_list<uint64_t*> values) {
-  while (!extras.rest().empty()) {
-    const uint64_t tag = extras.number(2);
-    ByteReader fields = extras.from(2);
-    extras.take(extras.number(2));
-    for (uint64_t* value : values) {
-      if (tag == kWideFieldsTag && *value == kSeeWideField) *value = fields.number(8);
-    }
-  }
-}
-
-}  // namespace
-
-std::map<std::string, std::string_view> zip_members(std::string_view archive, std::string_view file) {
-  const ByteReader whole(archive, file);
-  const size_t end = archive.rfind(kEnd);
-  if (end == std::string_view::npos) whole.damaged("its zip directory is missing");
-  uint64_t count = whole.from(end + 10).number(2);
-  uint64_t first = whole.from(end + 16).number(4);
-  if (end >= kLocatorBytes && archive.substr(end - kLocatorBytes).starts_with(kWideEndLocator)) {
-    ByteReader wide = whole.from(whole.from(end - kLocatorBytes + 8).number(8));
-    expect(wide, kWideEnd);
-    count = wide.from(28).number(8);
-    first = wide.from(44).number(8);
-  }
+std::map<std::string, std::string_view> zip_members(std::string_view zip, std::string_view file) {
+  const os::Utf8Locale names;
+  const std::unique_ptr<archive, int (*)(archive*)> reader(archive_read_new(), archive_read_free);
+  const auto check = [&](int status) {
+    const char* cause = archive_error_string(reader.get());
+    if (status < ARCHIVE_WARN) ByteReader(zip, file).damaged(cause != nullptr ? cause : "it is not a whole zip");
+    return status;
+  };
+  archive_read_support_format_zip_seekable(reader.get());
+  archive_read_set_options(reader.get(), "zip:ignorecrc32");  // or opening a model would read all of it
+  check(archive_read_open_memory(reader.get(), zip.data(), zip.size()));
 
   std::map<std::string, std::string_view> members;
-  for (ByteReader entry = whole.from(first); count > 0; --count) {
-    expect(entry, kEntry);
-    const ByteReader fixed(entry.take(42), file);
-    uint64_t stored = fixed.from(16).number(4);
-    uint64_t size = fixed.from(20).number(4);
-    uint64_t offset = fixed.from(38).number(4);
-    const std::string_view name = entry.take(fixed.from(24).number(2));
-    widen({entry.take(fixed.from(26).number(2)), file}, {&size, &stored, &offset});
-    entry.take(fixed.from(28).number(2));
-    if (fixed.from(6).number(2) != 0) {
+  for (archive_entry* entry = nullptr; check(archive_read_next_header(reader.get(), &entry)) != ARCHIVE_EOF;) {
+    // From memory, a member that is stored comes as one block, in place.
+    const void* block = nullptr;
+    size_t size = 0;
+    la_int64_t offset = 0;
+    check(archive_read_data_block(reader.get(), &block, &size, &offset));
+    const std::string_view bytes(static_cast<const char*>(block), size);
+    if (size > 0 && (std::less()(bytes.data(), zip.data()) || std::less()(zip.end(), bytes.end())))
       refuse("{} is a compressed zip archive, which PyTorch does not write; unpack it, and give the model inside",
              file);
-    }
-    ByteReader member = whole.from(offset);
-    expect(member, kMember);
-    members[std::string(name)] = member.from(26 + member.from(22).number(2) + member.from(24).number(2)).take(size);
+    if (const char* name = archive_entry_pathname(entry)) members[name] = bytes;
   }
   return members;
 }
 
-// Every size and offset is written in 64 bits.
-void ZipWriter::add(std::string_view name, std::string_view bytes) {
-  const uint64_t checksum = crc32_z(0, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
-  const auto offset = static_cast<uint64_t>(file_.size());
-  const auto common = [&](uint64_t extra_bytes) {
-    return record("", {{kZipVersion, 2},
-                       {0, 6},
-                       {kFirstDate, 2},
-                       {checksum, 4},
-                       {kSeeWideField, 4},
-                       {kSeeWideField, 4},
-                       {name.size(), 2},
-                       {extra_bytes, 2}});
+ZipWriter::ZipWriter(const fs::path& path) : file_(path), zip_(archive_write_new(), archive_write_free) {
+  const auto write = [](archive* /*writer*/, void* context, const void* bytes, size_t size) -> la_ssize_t {
+    ZipWriter& self = *static_cast<ZipWriter*>(context);
+    try {
+      self.file_.write({static_cast<const char*>(bytes), size});
+      return static_cast<la_ssize_t>(size);
+    } catch (...) {  // it must not pass through C
+      self.error_ = std::current_exception();
+      return -1;
+    }
   };
-  file_.write(std::string(kMember) + common(20) + std::string(name) +
-              record("", {{kWideFieldsTag, 2}, {16, 2}, {bytes.size(), 8}, {bytes.size(), 8}}));
-  file_.write(bytes);
-  directory_ += record(kEntry, {{kZipVersion, 2}}) + common(28) + record("", {{0, 6}, {0, 4}, {kSeeWideField, 4}}) +
-                std::string(name) +
-                record("", {{kWideFieldsTag, 2}, {24, 2}, {bytes.size(), 8}, {bytes.size(), 8}, {offset, 8}});
-  ++members_;
+  archive_write_set_format_zip(zip_.get());
+  archive_write_zip_set_compression_store(zip_.get());
+  archive_write_set_bytes_per_block(zip_.get(), 0);  // no buffer and no padding
+  check(archive_write_open(zip_.get(), this, nullptr, write, nullptr));
+}
+
+void ZipWriter::add(std::string_view name, std::string_view bytes) {
+  const std::unique_ptr<archive_entry, void (*)(archive_entry*)> entry(archive_entry_new(), archive_entry_free);
+  archive_entry_set_pathname(entry.get(), std::string(name).c_str());
+  archive_entry_set_mode(entry.get(), AE_IFREG | 0644);
+  archive_entry_set_size(entry.get(), std::ssize(bytes));
+  check(archive_write_header(zip_.get(), entry.get()));
+  for (int64_t written = 0; !bytes.empty(); bytes.remove_prefix(written))
+    check(written = archive_write_data(zip_.get(), bytes.data(), bytes.size()));
 }
 
 void ZipWriter::commit() {
-  const auto first = static_cast<uint64_t>(file_.size());
-  file_.write(directory_);
-  file_.write(record(kWideEnd, {{44, 8},
-                                {kZipVersion, 2},
-                                {kZipVersion, 2},
-                                {0, 8},
-                                {members_, 8},
-                                {members_, 8},
-                                {directory_.size(), 8},
-                                {first, 8}}));
-  file_.write(record(kWideEndLocator, {{0, 4}, {first + directory_.size(), 8}, {1, 4}}));
-  file_.write(record(kEnd, {{0, 4}, {kSeeWideField, 4}, {kSeeWideField, 4}, {kSeeWideField, 4}, {0, 2}}));
+  check(archive_write_close(zip_.get()));
   file_.commit();
+}
+
+void ZipWriter::check(int64_t status) const {
+  if (error_) std::rethrow_exception(error_);
+  if (status < 0) fail("cannot write a zip archive: {}", archive_error_string(zip_.get()));
 }
 
 }  // namespace lmsmith

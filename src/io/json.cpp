@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/fail.h"
-#include "platform/file.h"
+#include "io/stream.h"
 
 namespace lmsmith {
 namespace {
@@ -35,7 +35,7 @@ Json parse_json(std::string_view text, std::string_view source) {
   }
 }
 
-Json read_json(const std::filesystem::path& path) { return parse_json(MappedFile(path).bytes(), path.string()); }
+Json read_json(const std::filesystem::path& path) { return parse_json(read_text(path), path.string()); }
 
 std::string dump_json(const Json& value, int indent) {
   return value.dump(indent, ' ', false, Json::error_handler_t::replace);

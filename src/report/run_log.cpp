@@ -4,12 +4,12 @@
 #include <array>
 #include <charconv>
 #include <cmath>
-#include <fstream>
 #include <nlohmann/json.hpp>
 
 #include "core/fail.h"
 #include "core/text.h"
 #include "io/json.h"
+#include "io/stream.h"
 
 namespace lmsmith {
 namespace {
@@ -26,15 +26,10 @@ Bucket merge(const Bucket& earlier, Bucket later) {
 // resumed run may cut short at any moment.
 template <class Visit>
 void for_each_line(const fs::path& file, const Visit& visit) {
-  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-  std::ifstream in(file, std::ios::binary);
-  if (!in || fs::is_directory(file)) refuse("cannot read {}; check that it is a file that you may read", file.string());
-  int64_t number = 0;
-  for (std::string line; std::getline(in, line);) {
-    if (++number == 1 && line.starts_with(kByteOrderMark)) line.erase(0, kByteOrderMark.size());
-    if (line.find('\0') != std::string::npos && number == 1)
-      refuse("{} is not UTF-8 text; save it as UTF-8", file.string());
-    if (!trimmed(line).empty()) visit(trimmed(line), number, !in.eof() || contains(line, "\r"));
+  const StreamPtr stream = as_utf8(open_file(file));
+  for (int64_t number = 1; !stream->peek().empty(); ++number) {
+    const std::string_view line = stream->take_line();
+    if (!trimmed(line).empty()) visit(trimmed(line), number, line.ends_with('\n') || contains(line, "\r"));
   }
 }
 

@@ -1,4 +1,6 @@
 // Files as people save them, and files that are damaged.
+#include <archive.h>
+#include <archive_entry.h>
 #include <fmt/core.h>
 #include <sys/stat.h>
 #include <zlib.h>
@@ -8,6 +10,7 @@
 #include <thread>
 
 #include "data/blocks.h"
+#include "data/decompress.h"
 #include "data/multiple_choice.h"
 #include "fixture.h"
 #include "tokenizer/llmc_bin.h"
@@ -55,6 +58,29 @@ std::string zip_entry(const std::string& name, const std::string& text, uint16_t
 
 std::string zip(const std::string& entries) { return entries + "PK\5\6" + std::string(18, '\0'); }
 
+// One file, as libarchive packs it.
+std::string packed_by(int (*format)(archive*), int (*filter)(archive*), const char* name, const std::string& text) {
+  std::string out(text.size() + 20'000, '\0');
+  size_t size = 0;
+  archive* writer = archive_write_new();
+  format(writer);
+  filter(writer);
+  archive_write_open_memory(writer, out.data(), out.size(), &size);
+  archive_entry* entry = archive_entry_new();
+  archive_entry_set_pathname(entry, name);
+  archive_entry_set_mode(entry, AE_IFREG | 0644);
+  archive_entry_set_size(entry, std::ssize(text));
+  archive_write_header(writer, entry);
+  archive_write_data(writer, text.data(), text.size());
+  archive_entry_free(entry);
+  archive_write_free(writer);
+  return out.substr(0, size);
+}
+
+std::string xz(const std::string& text) {
+  return packed_by(archive_write_set_format_raw, archive_write_add_filter_xz, "data", text);
+}
+
 std::string utf16(std::u16string_view text, bool big_endian = false) {
   std::string bytes;
   for (const char16_t unit : u"\uFEFF" + std::u16string(text))
@@ -88,6 +114,10 @@ TEST_F(Input, GivesTheSameTokensHoweverRecordsAreSaved) {
       {"members.jsonl.gz", gzip(first) + gzip(second) + "\0\0"s},
       {"frames.jsonl.zst", zstd(first) + zstd(second)},
       {"wide.GZ", gzip(utf16(wide))},
+      {"a.jsonl.xz", xz(both)},
+      {"a.jsonl.bz2", packed_by(archive_write_set_format_raw, archive_write_add_filter_bzip2, "data", both)},
+      {"a.tar.gz", packed_by(archive_write_set_format_ustar, archive_write_add_filter_gzip, "d/a.jsonl", both)},
+      {"twice.gz", gzip(gzip(both))},
       {"stored.zip", zip(zip_entry("a.jsonl", both, 0))},
       {"mac.zip", zip(zip_entry("a/", "", 0) + zip_entry("a/a.jsonl", both, 8, true) + zip_entry("__MACOSX/._a", "x"))},
   };
@@ -117,6 +147,7 @@ TEST_F(Input, GivesTheIdsOfTheWholeTextOnAnyNumberOfThreads) {
     for (const int threads : {1, 3}) {
       const DataOptions options{.allow_special = special == Special::allowed, .threads = threads};
       EXPECT_TRUE(ids_of(open("a.txt.gz", gzip(text), options, small_bpe())) == expected);
+      EXPECT_TRUE(ids_of(open("a.zip", zip(zip_entry("a.txt", text, 0)), options, small_bpe())) == expected);
     }
   }
 }
@@ -176,14 +207,14 @@ TEST_F(Input, NamesTheFileThePlaceAndTheCause) {
       {"a.csv.zst", zstd("text\n\"" + std::string(kMaxLineBytes + (1 << 20), 'a')), "row 2", "longer than 64"},
       {"a.txt", "", "empty", ""},
       {"a.txt", "\xEF\xBB\xBF", "empty", ""},
-      {"a.txt", utf16(u"ab") + "c", "UTF-16", "byte 6"},
+      {"a.txt", utf16(u"ab") + "c", "UTF-16", "before byte 7"},
       {"a.txt", utf16(u"no mark at all").substr(2), "UTF-16", "--raw"},
       {"a.txt", "PAR1\x15", "Parquet", "JSON Lines"},
       {"a.txt", "ARROW1\0\0"s, "Arrow", "JSON Lines"},
       {"a.txt", "version https://git-lfs.github.com/spec/v1\n", "Git LFS", "pull"},
       {"a.gz", "<html>not found</html>", "magic", "byte 0"},
       {"a.gz", gzip("text") + "trailing", "damaged", "gzip"},
-      {"a.zip", flipped, "damaged", "checksum"},
+      {"a.zip", flipped, "damaged", "CRC"},
       {"a.zip", zip(zip_entry("a", "text") + zip_entry("b", "text")), "more than one file", "a, b"},
       {"a.zip", zip(""), "no file", ""},
       {"a.bin", "\1" + shard.substr(1), "magic", "20240520"},
@@ -200,13 +231,14 @@ TEST_F(Input, RefusesEveryTruncation) {
   const std::string text = "some text, some more text";
   const std::pair<std::string, std::string> files[] = {{"a.gz", gzip(text)},
                                                        {"a.zst", zstd(text)},
+                                                       {"a.xz", xz(text)},
                                                        {"a.zip", zip(zip_entry("a", text, 8, true))},
                                                        {"train.bin", shard_of({1, 2})}};
   for (const auto& file : files) {
     for (size_t size = 0; size < file.second.size(); ++size) {
       std::ofstream(folder_ / file.first) << file.second.substr(0, size);
       ASSERT_THAT([&] { open_corpus({{folder_ / file.first}}, Tokenizer::bytes()); },
-                  Refuses(file.first, size < 4 ? "" : "truncated"))
+                  Refuses(file.first, size < (file.first == "a.xz" ? 6 : 4) ? "" : "truncated"))
           << size;
     }
   }

@@ -69,7 +69,7 @@ TEST(Report, RefusesWhatIsNotARun) {
   folder.write("metrics.jsonl", "[1]\n");
   EXPECT_THAT(read, Refuses("line 1", "\"step\""));
   folder.write("metrics.jsonl", std::string_view("\xFF\xFE{\0}\0", 6));
-  EXPECT_THAT(read, Refuses("metrics.jsonl", "UTF-8"));
+  EXPECT_THAT(read, Refuses("metrics.jsonl line 1", "\"step\""));
 }
 
 TEST(Report, UsersTextAddsNoMarkup) {

@@ -230,7 +230,7 @@ TEST(ConfigFile, RefusesFaultsByLine) {
       {"steps = 1é", "line 1 is not TOML"},
       {"\"шаги\" = 1", "шаги is not a setting"},
       {"data = テキスト", "line 1 is not TOML"},
-      {std::string("\xFF\xFEs\0", 4), "UTF-16"},
+      {std::string("\xFF\xFEx\0=\0\x31\0", 8), "x is not a setting"},
       {"data = " + std::string(100'000, '['), "line 1"},
       {dotted + "a = 1", "nested"},
   };

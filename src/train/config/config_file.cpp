@@ -8,6 +8,7 @@
 #include "core/fail.h"
 #include "core/portable.h"
 #include "io/log.h"
+#include "io/stream.h"
 #include "train/config/settings.h"
 
 namespace lmsmith {
@@ -76,15 +77,11 @@ size_t opaque_length(std::string_view text) {
 // Settings are flat: a key, and a value or a list. Nothing else reaches toml++, which recurses without limit over the
 // parts of a key, and whose behaviour is undefined on some malformed tables, dates and unquoted letters.
 void check_text(std::string_view text, const fs::path& path) {
-  if (text.size() > kLargestFile) refuse("{} is far too large for a configuration file; check the path", path.string());
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
-    refuse("{} is in UTF-16, and TOML must be UTF-8; save it again as UTF-8", path.string());
-  }
   size_t line = 1;
   size_t values = 0;
   bool in_value = false;
   bool in_list = false;
-  for (text.remove_prefix(text.starts_with("\xEF\xBB\xBF") ? 3 : 0); !text.empty();) {
+  while (!text.empty()) {
     const char c = text[0];
     if (c == '{' || (c == '[' && (in_list || !in_value)) || (c == '.' && !in_value))
       refuse("{} line {} is nested; write one flag a line, in no section", path.string(), line);
@@ -101,10 +98,12 @@ void check_text(std::string_view text, const fs::path& path) {
 }
 
 toml::table parse(const fs::path& path) {
-  const MappedFile file(path);
-  check_text(file.bytes(), path);
+  if (MappedFile(path).bytes().size() > kLargestFile)
+    refuse("{} is far too large for a configuration file; check the path", path.string());
+  const std::string text = read_text(path);
+  check_text(text, path);
   try {
-    return toml::parse(file.bytes());
+    return toml::parse(text);
   } catch (const toml::parse_error& error) {
     refuse("{} line {} is not TOML ({}); write one flag a line, as in steps = 100 or model = \"gpt2\"", path.string(),
            error.source().begin.line, error.description());

@@ -1,4 +1,4 @@
-// Bytes from a file or a pipe, and the layers that unpack them.
+// Bytes from a file or a pipe, the layers that unpack them, and the one place where they become text.
 #pragma once
 
 #include <cstdint>
@@ -22,6 +22,7 @@ class Stream {
   // The unread bytes at hand: at least `count`, unless the stream ends first. Valid until the next `peek`.
   std::string_view peek(size_t count = 1);
   void skip(size_t count);
+  std::string_view take_line();  // with its line feed, if it has one; valid as long as a `peek`
   int64_t position() const { return position_; }
 
   // How far the file underneath has been read.
@@ -61,8 +62,8 @@ class Layer : public Stream {
 
 StreamPtr open_file(const fs::path& path);  // "-" is standard input
 
-// Each returns `stream` itself where there is nothing to undo.
-StreamPtr decompressed(StreamPtr stream);  // gzip, zstd or a zip of one file, told by content
-StreamPtr as_utf8(StreamPtr stream);       // drops a UTF-8 byte-order mark, and converts UTF-16 that has one
+// Text with a byte-order mark comes as UTF-8 without it, and any other byte for byte.
+StreamPtr as_utf8(StreamPtr stream);
+std::string read_text(const fs::path& path);  // all of a file, in that way
 
 }  // namespace lmsmith

@@ -12,7 +12,7 @@ for job in "$@"; do
     build)
       needed+=(g++ cmake ninja-build libfmt-dev nlohmann-json3-dev libcli11-dev libssl-dev zlib1g-dev
         libtomlplusplus-dev libzstd-dev libxxhash-dev libhwy-dev libutf8proc-dev libgtest-dev libgmock-dev
-        libcsv-dev libarchive-dev libicu-dev)
+        libcsv-dev libpcre2-dev libarchive-dev libicu-dev)
       optional+=(ccache lld libcurl4-openssl-dev)
       # pip fetches the headers of cuDNN's front end.
       if command -v nvcc >/dev/null || [[ -x /usr/local/cuda/bin/nvcc ]]; then optional+=(python3-pip); fi

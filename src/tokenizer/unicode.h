@@ -7,6 +7,9 @@ namespace lmsmith {
 
 enum class CharClass : uint8_t { other, letter, number, space };
 
+// A character of the same general category and UTF-8 length that older libraries know too: nearly always `code` itself.
+int32_t stand_in(int32_t code);
+
 // \p{L}, \p{N} and \s as Hugging Face's regular expressions have them: Unicode 16. A negative code is `other`.
 CharClass class_of(int32_t code);
 

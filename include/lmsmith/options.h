@@ -37,6 +37,9 @@ struct TrainOptions {
   Text split, text_field, tokenizer;
   Switch raw, allow_special, special_as_text, no_shuffle;
 
+  Text chat_template;
+  std::vector<std::string> add_tokens;
+
   Text model, init;
   Count layers, width, heads, kv_heads, hidden, vocab, seq;
   Switch qk_norm, tied, ternary;

@@ -45,7 +45,9 @@ LanguageModel::~LanguageModel() = default;
 
 std::vector<int32_t> LanguageModel::tokenize(std::string_view text) const { return state_->tokenizer().encode(text); }
 
-std::string LanguageModel::detokenize(std::span<const int32_t> ids) const { return state_->tokenizer().decode(ids); }
+std::string LanguageModel::detokenize(std::span<const int32_t> ids) const {
+  return state_->tokenizer().decode_text(ids);
+}
 
 Evaluation LanguageModel::evaluate(const std::vector<std::string>& data, int64_t seq) {
   const Model& model = state_->model;

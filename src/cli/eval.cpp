@@ -9,6 +9,7 @@
 #include "formats/model_file.h"
 #include "infer/inference.h"
 #include "io/log.h"
+#include "tokenizer/chat.h"
 
 namespace lmsmith {
 namespace {
@@ -18,7 +19,7 @@ struct EvalRequest {
   DataOptions data;
   std::string part;
   std::optional<fs::path> choices;
-  std::optional<std::string> tokenizer;
+  std::optional<std::string> tokenizer, chat_template;
   std::optional<int64_t> seq, batch;
   int64_t max_tokens = 0;
   DeviceOptions device;
@@ -37,6 +38,7 @@ EvalRequest parse_eval(Flags& flags) {
   flags.add("--batch N", r.batch, "sequences a pass, which changes only the speed");
   flags.add("--micro-batch N", r.batch, "").hidden();
   flags.add("--tokenizer TOKENIZER", r.tokenizer, "for a model whose files have none");
+  add_chat_template_flag(flags, r.chat_template);
   add_text_flags(flags, r.data);
   add_device_flags(flags, r.device);
   add_json_flag(flags, r.json);
@@ -99,9 +101,10 @@ int eval_command(Flags& flags) {
     refuse("--seq {} is longer than the model's context; use at most --seq {}", seq, longest_text(model.config));
   }
 
-  const Tokenizer tokenizer = request.tokenizer
-                                  ? tokenizer_for(model, Tokenizer::load(*request.tokenizer), *request.tokenizer)
-                                  : model.tokenizer;
+  const Tokenizer tokenizer = with_template_file(
+      request.tokenizer ? tokenizer_for(model, Tokenizer::load(*request.tokenizer), *request.tokenizer)
+                        : model.tokenizer,
+      request.chat_template);
   std::optional<Dataset> data;
   std::vector<ChoiceItem> items;
   if (!request.data.data.empty()) {

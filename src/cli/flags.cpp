@@ -70,6 +70,10 @@ CLI::Option* add_to(CLI::App& app, const Flag& flag) {
   return flag.many ? option->expected(1, -1)->allow_extra_args()->take_all() : option->take_last();
 }
 
+// CLI11 reads a value in square brackets, such as the token [INST], as a list. No argument can hold a NUL of its own.
+std::string shielded(const std::string& argument) { return argument.ends_with(']') ? argument + '\0' : argument; }
+std::string unshielded(const std::string& argument) { return argument.substr(0, argument.find('\0')); }
+
 template <class T>
 bool parse_whole(std::string_view text, T& value) {
   const auto [end, status] = std::from_chars(text.begin(), text.end(), value);
@@ -118,15 +122,18 @@ void Flags::parse() {
   std::vector<const CLI::Option*> options;
   options.reserve(flags_.size());
   for (const Flag& flag : flags_) options.push_back(add_to(app, flag));
+  std::vector<std::string> reversed;
+  std::transform(arguments_.rbegin(), arguments_.rend(), std::back_inserter(reversed), shielded);
   try {
-    app.parse(std::vector(arguments_.rbegin(), arguments_.rend()));
+    app.parse(std::move(reversed));
   } catch (const CLI::CallForHelp&) {
     print_result(help_text(command_, flags_));
     throw HelpShown();
   } catch (const CLI::ParseError& error) {
     refuse("{}; {}", error.what(), remedy);
   }
-  for (const std::string& extra : app.remaining()) {
+  for (const std::string& left_over : app.remaining()) {
+    const std::string extra = unshielded(left_over);
     if (extra == "--") continue;
     if (!extra.starts_with('-')) refuse("unexpected argument '{}'; {}", extra, remedy);
     refuse("unknown flag {}{}; {}", extra, suggestion(extra, flags_), remedy);
@@ -134,7 +141,7 @@ void Flags::parse() {
   for (size_t i = 0; i < flags_.size(); ++i) {
     const Flag& flag = flags_[i];
     if (flag.is_required && options[i]->empty()) refuse("{} is required; {}", usage_of(flag), remedy);
-    for (const std::string& text : options[i]->results()) flag.set(text);
+    for (const std::string& text : options[i]->results()) flag.set(unshielded(text));
   }
 }
 

@@ -13,6 +13,7 @@
 #include "io/log.h"
 #include "io/terminal.h"
 #include "platform/os.h"
+#include "tokenizer/chat.h"
 #include "tokenizer/utf8.h"
 
 namespace lmsmith {
@@ -21,7 +22,7 @@ namespace {
 struct GenerateRequest {
   std::string model;
   std::string prompt;
-  std::optional<std::string> system, tokenizer;
+  std::optional<std::string> system, tokenizer, chat_template;
   std::optional<int64_t> cache;
   bool chat = false;
   bool allow_special = false;
@@ -44,11 +45,13 @@ GenerateRequest parse_generate(Flags& flags) {
   flags.add("--cache N", r.cache, "attend to at most about this many tokens, to bound memory (default: all)");
   flags.add("--allow-special", r.allow_special, "read text that spells a special token as that token");
   flags.add("--tokenizer TOKENIZER", r.tokenizer, "for a model whose files have none");
+  add_chat_template_flag(flags, r.chat_template);
   add_device_flags(flags, r.device);
   add_json_flag(flags, r.json);
   flags.parse();
   r.sampling.check();
   if (r.system && !r.chat) refuse("--system is part of a chat; add --chat");
+  if (r.chat_template && !r.chat) refuse("--chat-template lays out a chat; add --chat");
   if (r.cache.value_or(1) < 1) refuse("--cache is {}; use 1 or more", r.cache.value_or(1));
   return r;
 }
@@ -62,6 +65,7 @@ Tokenizer tokenizer_to_use(const GenerateRequest& request, const Model& model) {
            request.model);
   }
   if (!request.chat) return tokenizer;
+  tokenizer = with_template_file(tokenizer, request.chat_template);
   if (tokenizer.chat_template().empty()) {
     warn("{} has no chat template, so it has probably not been trained to reply; using the default one", request.model);
   }

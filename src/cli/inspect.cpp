@@ -9,6 +9,7 @@
 #include "cli/shared_flags.h"
 #include "core/fail.h"
 #include "io/terminal.h"
+#include "tokenizer/chat.h"
 
 namespace lmsmith {
 namespace {
@@ -16,11 +17,15 @@ namespace {
 int inspect_command(Flags& flags) {
   DataOptions options;
   std::string name;
+  std::optional<std::string> chat_template;
+  std::vector<std::string> new_tokens;
   int64_t limit = 3;
   bool json = false;
   flags.add("DATA", options.data, "examples, text or shards: files, folders, globs, or - for standard input")
       .required();
   add_tokenizer_flag(flags, name);
+  add_chat_template_flag(flags, chat_template);
+  flags.add("--add-tokens TEXT", new_tokens, "new special tokens, as `train` adds them");
   flags.add("--limit N", limit, "how many examples to show; 0 for all (default: 3)");
   add_text_flags(flags, options);
   add_threads_flag(flags, options.threads);
@@ -28,7 +33,9 @@ int inspect_command(Flags& flags) {
   flags.parse();
   if (limit < 0) refuse("--limit is {}; give a number of examples, or 0 for all", limit);
 
-  const Tokenizer tokenizer = Tokenizer::load(name);
+  Tokenizer tokenizer = Tokenizer::load(name);
+  if (!new_tokens.empty()) tokenizer = tokenizer.with_files().with_added_tokens(new_tokens);
+  tokenizer = with_template_file(tokenizer, chat_template);
   const bool colour = wants_colour(os::Stream::output);
   // Output is held back for a while, so that a refusal seldom follows half a result.
   constexpr size_t kHeldBytes = size_t{1} << 24;

@@ -32,6 +32,10 @@ inline void add_tokenizer_flag(Flags& flags, std::string& tokenizer) {
   flags.add("--tokenizer T", tokenizer, "bytes, gpt2, a tokenizer.json, a folder, an llm.c .bin or a model").required();
 }
 
+inline void add_chat_template_flag(Flags& flags, std::optional<std::string>& file) {
+  flags.add("--chat-template FILE", file, "a Jinja file in place of the model's own");
+}
+
 // How DATA is read.
 inline void add_text_flags(Flags& flags, DataOptions& options) {
   flags.add("--text-field NAME", options.text_field, "the one field or column of each record to read");

@@ -46,7 +46,7 @@ void print_text(const fs::path& path, const Tokenizer& tokenizer, bool json) {
     if (std::from_chars(word.begin(), word.end(), id).ptr != word.end() || id < 0 || id >= tokenizer.size())
       refuse("{}: word {} is '{}'; give ids from 0 to {}, parted by spaces", stream->name(), count, word,
              tokenizer.size() - 1);
-    text += tokenizer.bytes_of(id);
+    text += count == 1 ? tokenizer.decode_text({&id, 1}) : tokenizer.bytes_of(id);
     if (!json && text.size() > 65536) print_result(std::exchange(text, {}));
   }
   json ? print_json({{"text", text}}) : print_result(text);

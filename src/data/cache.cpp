@@ -15,7 +15,6 @@
 #include "platform/cache_folders.h"
 #include "platform/os.h"
 #include "platform/random_access_file.h"
-#include "tokenizer/state.h"
 
 namespace lmsmith {
 namespace {
@@ -33,13 +32,10 @@ constexpr int64_t kHeaderBytes = sizeof(Header);
 
 uint64_t key_of(std::span<const DataFile> files, const DataOptions& options, const Tokenizer& tokenizer,
                 Layout layout) {
-  uint64_t key = hash_bytes(fmt::format("{} {} {} {} {} {} {} {} {} {}", kFormatVersion, options.version, options.raw,
-                                        options.allow_special, options.special_as_text, static_cast<int>(layout),
-                                        tokenizer.fingerprint(), tokenizer.begin_of_text().value_or(kNoToken),
-                                        tokenizer.end_of_text().value_or(kNoToken), options.text_field));
-  for (const Token id : tokenizer.stop_ids()) key = hash_bytes(std::to_string(id), key);
-  key = hash_bytes(tokenizer.chat_template(), key);
-  if (tokenizer.can_decode()) key = hash_bytes(tokenizer.state().vocabulary->json, key);
+  uint64_t key = hash_bytes(
+      fmt::format("{} {} {} {} {} {} {}", kFormatVersion, options.version, options.raw, options.allow_special,
+                  options.special_as_text, static_cast<int>(layout), options.text_field),
+      tokenizer.encoding_hash());
   for (const DataFile& file : files) key = hash_bytes(fs::absolute(file.path).lexically_normal().string(), key);
   return key;
 }

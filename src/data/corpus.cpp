@@ -9,7 +9,7 @@
 #include "data/split.h"
 #include "data/stored_tokenizer.h"
 #include "io/log.h"
-#include "tokenizer/encoder.h"
+#include "tokenizer/chat.h"
 
 namespace lmsmith {
 namespace {
@@ -63,7 +63,11 @@ class Opener {
     return hold_out(data, file_ends_, options_.val_fraction, document_boundary(tokenizer_, options_));
   }
 
-  Tokenizer tokenizer() const { return tokenizer_after(seen_, tokenizer_, options_); }
+  Tokenizer tokenizer() const {
+    Tokenizer tokenizer = tokenizer_after(seen_, tokenizer_, options_);
+    if (seen_.conversations > 0) check_replies_end(tokenizer);
+    return tokenizer;
+  }
 
  private:
   const DataOptions& options_;

@@ -49,6 +49,7 @@ struct Job {
   const TokenSink& sink;
   Layout layout;
   std::optional<Token> boundary;
+  std::optional<Token> closing;  // of the document before, where the tokenizer has a token for each end of a text
   bool omits_first_boundary = false;
   std::vector<std::string> markers;  // which a text may not use as plain text
   size_t expected_bytes = 0;
@@ -111,11 +112,12 @@ class EncodingWorker : public BlockWorker {
   }
 
   void add_text(std::string_view text, bool opens_document) {
+    if (opens_document && job_.closing) ids_.push_back(*job_.closing);
     const size_t start = ids_.size();
     if (opens_document && job_.boundary) ids_.push_back(*job_.boundary);
     tally_.documents += static_cast<int64_t>(opens_document);
     tally_.bytes += std::ssize(text);
-    encoder_->encode(text, special_, ids_);
+    encoder_->encode(text, special_, ids_, opens_document ? Place::start : Place::continued);
     if (!opens_document || !job_.boundary) return;
     // A chat that is already laid out brings its own begin-of-text token.
     if (job_.options.version > 1 && ids_.size() > start + 1 && ids_[start + 1] == job_.tokenizer.begin_of_text())
@@ -182,6 +184,7 @@ Encoded encode_files(std::span<const DataFile> files, const DataOptions& options
   Job job{options, tokenizer, sink, layout};
   if (layout != Layout::bare) {
     job.boundary = document_boundary(tokenizer, options);
+    if (options.version > 1 && tokenizer.after_text() != job.boundary) job.closing = tokenizer.after_text();
     job.omits_first_boundary = job.boundary && !has_own_boundary(tokenizer) && layout != Layout::continued;
     if (options.version > 1 && !options.allow_special && !options.special_as_text)
       job.markers = turn_markers(tokenizer);

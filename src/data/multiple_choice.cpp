@@ -82,7 +82,8 @@ std::vector<ChoiceItem> read_lines(const StreamPtr& stream, const Tokenizer& tok
       encoder.encode(fields.take_string("ctx"), Special::as_text, item.context);
       for (const OrderedJson& ending : fields.take_list("endings")) {
         if (!ending.is_string()) refuse("{}: \"endings\" must be a list of strings; mend it", fields.where());
-        encoder.encode(" " + ending.get<std::string>(), Special::as_text, item.endings.emplace_back());
+        encoder.encode(" " + ending.get<std::string>(), Special::as_text, item.endings.emplace_back(),
+                       Place::continued);
       }
       item.label = label_of(fields.take("label"));
       check(item, vocab, fields.where());

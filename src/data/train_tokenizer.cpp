@@ -31,10 +31,10 @@ class CountingWorker : public BlockWorker {
  private:
   void add(std::string_view text) {
     for (;;) {
-      const auto special = specials_.find_added(text, options_.allow_special ? Special::allowed : Special::as_text);
-      counts_.add_text(text.substr(0, special.position));
+      const auto special = specials_.added.find(text, 0, options_.allow_special ? Special::allowed : Special::as_text);
+      counts_.add_text(text.substr(0, special.begin));
       if (special.id == kNoToken) return;
-      text.remove_prefix(special.position + specials_.pieces[special.id].size());
+      text.remove_prefix(special.end);
     }
   }
 

@@ -97,6 +97,13 @@ void GgufKeys::add_texts(std::string_view key, const std::vector<std::string>& v
   for (const std::string& value : values) append_text(bytes_, value);
 }
 
+void GgufKeys::add_numbers(std::string_view key, const std::vector<float>& values) {
+  begin(key, kArray);
+  append(bytes_, kFloat);
+  append<uint64_t>(bytes_, values.size());
+  for (const float value : values) append(bytes_, value);
+}
+
 void GgufKeys::add_integers(std::string_view key, const std::vector<int32_t>& values) {
   begin(key, kArray);
   append(bytes_, kSigned);

@@ -25,6 +25,7 @@ class GgufKeys {
   void add_flag(std::string_view key, bool value);
   void add_text(std::string_view key, std::string_view value);
   void add_texts(std::string_view key, const std::vector<std::string>& values);
+  void add_numbers(std::string_view key, const std::vector<float>& values);
   void add_integers(std::string_view key, const std::vector<int32_t>& values);
 
   int64_t size() const { return size_; }

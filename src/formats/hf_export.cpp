@@ -33,10 +33,9 @@ bool is_model_file(const std::string& name) {
 
 // Absent ids are written as null, since Transformers would fall back on those of the family's first model.
 Json special_ids(const Tokenizer& tokenizer) {
-  const std::optional<Token> begin = tokenizer.begin_of_text() ? tokenizer.begin_of_text() : tokenizer.end_of_text();
   const std::vector<Token>& stops = tokenizer.stop_ids();
   Json ids{{"bos_token_id", nullptr}, {"eos_token_id", nullptr}};
-  if (begin) ids["bos_token_id"] = *begin;
+  if (const auto id = tokenizer.bos_id()) ids["bos_token_id"] = *id;
   if (!stops.empty()) ids["eos_token_id"] = stops.size() == 1 ? Json(stops.front()) : Json(stops);
   return ids;
 }
@@ -91,7 +90,10 @@ void export_hf(const Model& model, const fs::path& folder, DType dtype) {
     warn("the export has no tokenizer, since the model comes with none that can encode; name one with --tokenizer");
   }
   write_weights(model, architecture, folder / "model.safetensors", dtype);
-  write_file(folder / "generation_config.json", dump_json(special_ids(model.tokenizer), 2));
+  // Not in config.json, where it would keep the token's row from training.
+  Json generation = special_ids(model.tokenizer);
+  if (const auto pad = model.tokenizer.named_id("pad_token")) generation["pad_token_id"] = *pad;
+  write_file(folder / "generation_config.json", dump_json(generation, 2));
   write_file(folder / "config.json", dump_json(config_json(model, architecture, dtype), 2));
 }
 

@@ -162,10 +162,8 @@ class Tensors {
 fs::path fetch_hf(std::string_view hub_name) {
   fs::path folder = hub::fetch(hub_name, {"config.json"});
   config_of(Fields(read_json(folder / "config.json"), fmt::format("{}'s config.json", hub_name)));
-  hub::fetch(hub_name, {},
-             {"tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja", kHfAdapter});
-  if (!fs::exists(folder / "tokenizer.json"))
-    hub::fetch(hub_name, {}, {"vocab.json", "merges.txt", "added_tokens.json"});
+  Tokenizer::fetch(hub_name, false);
+  hub::fetch(hub_name, {}, {kHfAdapter});
   if (!fs::exists(folder / kIndexFile)) hub::fetch(hub_name, {}, {kSingleFile});
   if (!fs::exists(folder / kSingleFile)) hub::fetch(hub_name, {}, {kIndexFile});
   return hub::fetch(hub_name, weight_files_in(folder, hub_name));

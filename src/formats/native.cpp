@@ -125,7 +125,7 @@ Tokenizer assumed_tokenizer(int64_t vocab) {
 }
 
 Tokenizer tokenizer_in(const fs::path& folder, int64_t vocab) {
-  return Tokenizer::find_in(folder).value_or(assumed_tokenizer(vocab));
+  return Tokenizer::find_in(folder).value_or(assumed_tokenizer(vocab).with_stop_ids(read_eos_ids(folder)));
 }
 
 bool is_native(const Fields& config) { return config.text("model_type") == kModelType; }

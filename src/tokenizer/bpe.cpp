@@ -19,11 +19,8 @@ size_t hash_of(uint64_t pair) { return pair * 0x9E3779B97F4A7C15 >> 36; }
 
 }  // namespace
 
-Bpe::Bpe(const ByteIds& byte_ids, std::vector<Merge> merges)
-    : byte_ids_(byte_ids),
-      merges_(std::move(merges)),
-      slots_(std::bit_ceil(2 * merges_.size() + 1)),
-      may_merge_(kFilterBits) {
+Bpe::Bpe(std::vector<Merge> merges)
+    : merges_(std::move(merges)), slots_(std::bit_ceil(2 * merges_.size() + 1)), may_merge_(kFilterBits) {
   for (int32_t rank = 0; const Merge& merge : merges_) {
     const uint64_t pair = pack(merge.left, merge.right);
     slots_[slot_of(pair)] = {pair, pack(rank++, merge.result)};
@@ -43,24 +40,18 @@ inline Bpe::Rule Bpe::rule_for(Token left, Token right) const {
   return may_merge_[hash_of(pair) % kFilterBits] ? slots_[slot_of(pair)].rule : kNoRule;
 }
 
-void Bpe::encode(std::string_view piece, std::vector<Token>& out) const {
-  if (piece.size() <= kShortPiece) {
-    encode_short(piece, out);
+void Bpe::merge(std::vector<Token>& ids, size_t first) const {
+  if (const size_t count = ids.size() - first; count <= kShortPiece) {
+    ids.resize(first + merge_short(ids.data() + first, static_cast<int>(count)));
     return;
   }
-  std::string known(piece);
-  std::erase_if(known, [&](uint8_t byte) { return byte_ids_[byte] == kNoToken; });
-  const size_t before = out.size();
-  for (size_t window = kFirstWindow; !encode_in_windows(known, window, out); window *= 4) out.resize(before);
+  const std::vector<Token> piece(ids.data() + first, ids.data() + ids.size());
+  ids.resize(first);
+  for (size_t window = kFirstWindow; !merge_in_windows(piece, window, ids); window *= 4) ids.resize(first);
 }
 
-void Bpe::encode_short(std::string_view piece, std::vector<Token>& out) const {
-  Token ids[kShortPiece];
+int Bpe::merge_short(Token* ids, int count) const {
   Rule rules[kShortPiece];  // for each id with the next
-  int count = 0;
-  for (const uint8_t byte : piece) {
-    if (byte_ids_[byte] != kNoToken) ids[count++] = byte_ids_[byte];
-  }
   for (int i = 0; i + 1 < count; ++i) rules[i] = rule_for(ids[i], ids[i + 1]);
   while (count > 1) {
     const auto best = static_cast<int>(std::min_element(rules, rules + count - 1) - rules);
@@ -72,15 +63,15 @@ void Bpe::encode_short(std::string_view piece, std::vector<Token>& out) const {
     if (best > 0) rules[best - 1] = rule_for(ids[best - 1], ids[best]);
     if (best + 1 < count) rules[best] = rule_for(ids[best], ids[best + 1]);
   }
-  out.insert(out.end(), ids, ids + count);
+  return count;
 }
 
 // A list of tokens is the encoding of its text exactly if each two neighbours are the encoding of theirs. So a window's
 // tokens are kept up to a quarter from its end, and the next window, which starts there, joins on if it opens with the
 // token that came next. Returns false if it does not, which takes a merge that reaches further than that quarter.
-bool Bpe::encode_in_windows(std::string_view piece, size_t window, std::vector<Token>& out) const {
+bool Bpe::merge_in_windows(std::span<const Token> piece, size_t window, std::vector<Token>& out) const {
   for (Token expected = kNoToken; !piece.empty();) {
-    const std::vector<Symbol> symbols = merge_with_heap(piece.substr(0, window));
+    const std::vector<Symbol> symbols = merge_with_heap(piece.first(std::min(window, piece.size())));
     if (expected != kNoToken && symbols[0].id != expected) return false;
     const size_t keep = piece.size() <= window ? piece.size() : window - window / 4;
     size_t at = 0;
@@ -88,16 +79,16 @@ bool Bpe::encode_in_windows(std::string_view piece, size_t window, std::vector<T
     if (at == piece.size()) break;
     if (at == symbols.size()) return false;
     expected = symbols[at].id;
-    piece.remove_prefix(at);
+    piece = piece.subspan(at);
   }
   return true;
 }
 
-// A symbol for each byte. Those that start a token are linked, from the first.
-std::vector<Bpe::Symbol> Bpe::merge_with_heap(std::string_view text) const {
-  const auto size = static_cast<int32_t>(text.size());
+// A symbol for each id. Those that start a token are linked, from the first.
+std::vector<Bpe::Symbol> Bpe::merge_with_heap(std::span<const Token> ids) const {
+  const auto size = static_cast<int32_t>(ids.size());
   std::vector<Symbol> symbols(size);
-  for (int32_t i = 0; i < size; ++i) symbols[i] = {byte_ids_[static_cast<uint8_t>(text[i])], i - 1, i + 1};
+  for (int32_t i = 0; i < size; ++i) symbols[i] = {ids[i], i - 1, i + 1};
 
   using Candidate = std::pair<Rule, int32_t>;  // and its position
   std::priority_queue<Candidate, std::vector<Candidate>, std::greater<>> candidates;

@@ -1,9 +1,8 @@
 // Byte-pair encoding of one piece: merge the pair of lowest rank, the leftmost of equals, until none is left.
 #pragma once
 
-#include <array>
 #include <cstdint>
-#include <string_view>
+#include <span>
 #include <vector>
 
 #include "tokenizer/tokenizer.h"
@@ -20,16 +19,13 @@ struct Merge {
 
 class Bpe {
  public:
-  using ByteIds = std::array<Token, 256>;  // kNoToken for a byte that is left out
+  Bpe() : Bpe(std::vector<Merge>()) {}
+  explicit Bpe(std::vector<Merge> merges);  // in order of rank
 
-  Bpe() = default;
-  Bpe(const ByteIds& byte_ids, std::vector<Merge> merges);  // in order of rank
-
-  Token id_of(uint8_t byte) const { return byte_ids_[byte]; }
   const std::vector<Merge>& merges() const { return merges_; }
 
-  // Appends to `out`. Time is linear in the length of the piece.
-  void encode(std::string_view piece, std::vector<Token>& out) const;
+  // Merges the ids from `first` on, in time that is linear in their number.
+  void merge(std::vector<Token>& ids, size_t first) const;
 
  private:
   using Rule = uint64_t;  // a merge's rank above its result, so that the least comes first
@@ -48,11 +44,10 @@ class Bpe {
   size_t slot_of(uint64_t pair) const;
   Rule rule_for(Token left, Token right) const;
 
-  void encode_short(std::string_view piece, std::vector<Token>& out) const;
-  bool encode_in_windows(std::string_view piece, size_t window, std::vector<Token>& out) const;
-  std::vector<Symbol> merge_with_heap(std::string_view text) const;
+  int merge_short(Token* ids, int count) const;
+  bool merge_in_windows(std::span<const Token> piece, size_t window, std::vector<Token>& out) const;
+  std::vector<Symbol> merge_with_heap(std::span<const Token> ids) const;
 
-  ByteIds byte_ids_{};
   std::vector<Merge> merges_;
   std::vector<Slot> slots_;  // open addressing, at most half full
   // A bit for each hash, set if a merge has it. Unlike the slots it fits the cache, and most pairs have no merge.

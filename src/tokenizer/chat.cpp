@@ -1,11 +1,10 @@
 #include "tokenizer/chat.h"
 
 #include <algorithm>
+#include <array>
 
 #include "core/fail.h"
-#include "core/text.h"
-#include "tokenizer/jinja.h"
-#include "tokenizer/state.h"
+#include "tokenizer/transcript.h"
 
 namespace lmsmith {
 namespace {
@@ -19,110 +18,89 @@ constexpr std::string_view kChatMl =
 // For a vocabulary without ChatML's markers. Only replies are followed by `end`: to a pretrained model it means that
 // what came before no longer matters.
 std::string plain_template(const Tokenizer& tokenizer) {
+  const auto text_of = [&](Token id) {
+    return tokenizer.type_of(id) == TokenType::control ? tokenizer.spelling(id) : std::string(tokenizer.bytes_of(id));
+  };
   return fmt::format(R"({}{{% for message in messages %}}{{{{ message['role'] + ':\n' + message['content'] }}}})"
                      R"({{% if message['role'] == 'assistant' %}}{}{{% endif %}}{{{{ '\n' }}}}{{% endfor %}})"
                      R"({{% if add_generation_prompt %}}{{{{ 'assistant:\n' }}}}{{% endif %}})",
-                     tokenizer.bytes_of(tokenizer.begin_of_text().value_or(kNoToken)),
-                     tokenizer.bytes_of(tokenizer.stop_ids().at(0)));
+                     text_of(tokenizer.begin_of_text().value_or(kNoToken)), text_of(tokenizer.stop_ids().at(0)));
 }
 
-void check_template(const Tokenizer& tokenizer) {
-  if (end_of_turn(tokenizer.state())) return;
-  if (!tokenizer.stop_ids().empty() && tokenizer.chat_template() == plain_template(tokenizer)) return;
-  refuse(
-      "the chat template of {} is unknown: its turns end in neither ChatML's token <|im_end|> nor Llama 3's "
-      "<|eot_id|>; remove chat_template from a copy of the model to get the default",
-      tokenizer.name());
+const std::array<ChatMessage, 3> kProbe{{{"user", "Hello"}, {"assistant", "Hi"}, {"user", "Bye"}}};
+
+// The added tokens that the template writes after the probe's reply, when it is given this many messages.
+std::vector<Token> tokens_after_reply(const TokenizerState& state, size_t messages) {
+  const jinja::Text text = ChatRenderer(state, {kProbe}, 0).render(messages, false);
+  const auto reply =
+      std::ranges::find(text.spans, ChatPart{1, ChatPart::Field::content}.origin(), &jinja::Span::origin);
+  std::vector<Token> ids;
+  for (size_t at = reply == text.spans.end() ? text.bytes.size() : reply->end; at < text.bytes.size();) {
+    const AddedTokens::Match marker = state.vocabulary->added.find(text.bytes, at, Special::allowed);
+    if (marker.id != kNoToken) ids.push_back(marker.id);
+    at = marker.end;
+  }
+  return ids;
 }
-
-// Text runs on from fragment to fragment, as it does when Transformers encodes the rendered string.
-class Transcript {
- public:
-  Transcript(const Tokenizer& tokenizer, Encoder& encoder, Special special)
-      : tokenizer_(tokenizer), encoder_(encoder), special_(special) {}
-
-  TrainingExample encode(std::span<const ChatMessage> messages, bool training) {
-    check_template(tokenizer_);
-    const Token end = end_of_turn(tokenizer_.state()).value_or(tokenizer_.stop_ids().at(0));
-    const std::string_view end_text = tokenizer_.bytes_of(end);
-    const Token begin = tokenizer_.begin_of_text().value_or(kNoToken);
-    const TemplateInput input{messages, !training, std::string(tokenizer_.bytes_of(begin)), std::string(end_text)};
-
-    bool in_reply = false;
-    bool counted = false;
-    for (const Fragment& fragment : render_template(tokenizer_.chat_template(), input)) {
-      std::string_view text = fragment.text;
-      if (fragment.message != Fragment::kTemplate) {
-        // A reply is encoded apart from its heading, because that is how the model will be prompted.
-        in_reply = training && messages[fragment.message].role == "assistant";
-        if (in_reply) flush(false);
-        counted = messages[fragment.message].counted;
-        pending_ += text;
-        continue;
-      }
-      if (const size_t at = in_reply ? text.find(end_text) : std::string_view::npos; at != std::string_view::npos) {
-        pending_ += text.substr(0, at);
-        flush(counted, end);
-        text.remove_prefix(at + end_text.size());
-        in_reply = false;
-      }
-      if (in_reply) break;
-      add_markup(text);
-    }
-    if (in_reply) refuse("the chat template of {} does not end a reply with {}; mend it", tokenizer_.name(), end_text);
-    flush(false);
-    return std::move(example_);
-  }
-
- private:
-  void add_markup(std::string_view text) {
-    const Vocabulary& vocabulary = *tokenizer_.state().vocabulary;
-    for (;;) {
-      const Vocabulary::Match marker = vocabulary.find_added(text, Special::allowed);
-      pending_ += text.substr(0, marker.position);
-      if (marker.id == kNoToken) return;
-      flush(false, marker.id);
-      text.remove_prefix(marker.position + vocabulary.pieces[marker.id].size());
-    }
-  }
-
-  void flush(bool counted, Token marker = kNoToken) {
-    encoder_.encode(pending_, special_, example_.ids);
-    pending_.clear();
-    if (marker != kNoToken) example_.ids.push_back(marker);
-    example_.mark_new_ids(counted);
-  }
-
-  const Tokenizer& tokenizer_;
-  Encoder& encoder_;
-  Special special_;
-  std::string pending_;
-  TrainingExample example_;
-};
 
 }  // namespace
 
-std::optional<Token> end_of_turn(const TokenizerState& state) {
-  for (const char* marker : {"<|im_end|>", "<|eot_id|>"}) {
-    if (state.vocabulary && contains(state.chat_template, marker)) return state.vocabulary->added_id(marker);
+std::optional<Token> end_of_turn(const TokenizerState& state) try {
+  if (!state.vocabulary || state.chat_template.empty()) return std::nullopt;
+  const std::vector<Token> at_end = tokens_after_reply(state, 2);
+  const std::vector<Token> midway = tokens_after_reply(state, 3);
+  // What only the last turn has ends the document, not the turn.
+  std::vector<Token> ids(at_end.begin(), std::ranges::mismatch(at_end, midway).in1);
+  if (ids.empty()) ids = at_end.empty() ? midway : at_end;
+  auto found = std::ranges::find_first_of(ids, state.stop_ids);
+  if (found == ids.end())
+    found = std::ranges::find(ids, TokenType::control, [&](Token id) { return state.vocabulary->types[id]; });
+  return ids.empty() ? std::nullopt : std::optional(found == ids.end() ? ids[0] : *found);
+} catch (const InputError&) {
+  return std::nullopt;  // a model whose template is broken still opens, and is refused when the template is used
+}
+
+void check_replies_end(const Tokenizer& tokenizer) {
+  Encoder encoder(tokenizer, 0);
+  TrainingExample example;
+  try {
+    example = encode_conversation(tokenizer, encoder, {std::span(kProbe).first(2)}, Special::as_text);
+  } catch (const InputError&) {
+    return;  // it wants more of a conversation than this one has
   }
-  return std::nullopt;
+  for (size_t i = 0; i < example.ids.size(); ++i) {
+    if (example.counted[i] && std::ranges::count(tokenizer.stop_ids(), example.ids[i]) > 0) return;
+  }
+  refuse(
+      "the chat template of {} does not end a reply with a special token, so the model would never learn to stop; make "
+      "its end marker one with --add-tokens, or give a template that writes eos_token with --chat-template",
+      tokenizer.name());
 }
 
 Tokenizer with_end_marker(const Tokenizer& tokenizer) {
   if (!tokenizer.stop_ids().empty()) return tokenizer;
   TokenizerState state = tokenizer.state();
-  if (!tokenizer.can_encode() || state.vocabulary->lacking[kEndByte])
+  if (!tokenizer.can_encode() || state.vocabulary->model.byte_ids[kEndByte] == kNoToken)
     refuse("the tokenizer {} has no token to end an answer with; use one that has {}", tokenizer.name(), kEndOfText);
-  state.stop_ids = {state.vocabulary->bpe.id_of(kEndByte)};
+  state.stop_ids = {state.vocabulary->model.byte_ids[kEndByte]};
+  return make_tokenizer(std::move(state));
+}
+
+Tokenizer Tokenizer::with_chat_template(std::string source) const {
+  TokenizerState state = with_files().state();
+  state.chat_template = std::move(source);
+  state.other_templates.clear();
+  if (const auto end = end_of_turn(state)) state.stop_first_at(*end);
   return make_tokenizer(std::move(state));
 }
 
 Tokenizer Tokenizer::for_chat() const {
   if (!chat_template().empty()) return *this;
   TokenizerState state = with_files().state();
-  state.chat_template = kChatMl;
-  if (const auto end = end_of_turn(state); end && state.vocabulary->added_id("<|im_start|>")) {
+  const auto end = state.vocabulary ? state.vocabulary->added_id("<|im_end|>") : std::nullopt;
+  if (end && state.vocabulary->added_id("<|im_start|>")) {
+    state.chat_template = kChatMl;
+    state.named_tokens["eos_token"] = "<|im_end|>";
     state.stop_first_at(*end);
     return make_tokenizer(std::move(state));
   }
@@ -135,21 +113,14 @@ Tokenizer Tokenizer::for_chat() const {
 std::vector<Token> Tokenizer::encode_chat(std::span<const ChatMessage> messages, Special special) const {
   const Tokenizer tokenizer = for_chat();
   Encoder encoder(tokenizer, 0);
-  std::vector<Token> ids = Transcript(tokenizer, encoder, special).encode(messages, false).ids;
+  std::vector<Token> ids = Transcript(tokenizer, {messages}, false, special).encode(encoder).ids;
   warn_of_lacking_bytes(tokenizer, encoder.lacking_bytes());
   return ids;
 }
 
 TrainingExample encode_conversation(const Tokenizer& tokenizer, Encoder& encoder, const Conversation& conversation,
                                     Special special) {
-  const auto has_fields = [](const ChatMessage& message) { return !message.fields.empty(); };
-  if (!conversation.tools.empty() || !conversation.variables.empty() ||
-      std::ranges::any_of(conversation.messages, has_fields)) {
-    refuse(
-        "the chat template of {} lays out only roles and contents, not tools, tool_calls or other fields; remove them",
-        tokenizer.name());
-  }
-  return Transcript(tokenizer, encoder, special).encode(conversation.messages, true);
+  return Transcript(tokenizer, conversation, true, special).encode(encoder);
 }
 
 TrainingExample encode_completion(const Tokenizer& tokenizer, Encoder& encoder, std::string_view prompt,
@@ -160,7 +131,7 @@ TrainingExample encode_completion(const Tokenizer& tokenizer, Encoder& encoder, 
   encoder.encode(prompt, special, example.ids);
   if (example.ids.empty()) example.ids.push_back(tokenizer.end_of_text().value_or(end));  // something to predict from
   example.mark_new_ids(false);
-  encoder.encode(completion, special, example.ids);
+  encoder.encode(completion, special, example.ids, prompt.empty() ? Place::start : Place::continued);
   example.ids.push_back(end);
   example.mark_new_ids(true);
   return example;

@@ -29,8 +29,14 @@ struct TrainingExample {
 // Itself if it has a stop id; otherwise a copy that stops at the byte 03, ASCII's "end of text".
 Tokenizer with_end_marker(const Tokenizer& tokenizer);
 
-// The token that closes a turn in the tokenizer's template, if that is ChatML or Llama 3's.
+// The token that closes a turn in the tokenizer's template, if it has one.
 std::optional<Token> end_of_turn(const TokenizerState& state);
+// Refuses a template from which a model would not learn to stop.
+void check_replies_end(const Tokenizer& tokenizer);
+
+std::string read_chat_template(const fs::path& file);
+// For --chat-template, which may not have been given. Bad syntax is refused at once.
+Tokenizer with_template_file(const Tokenizer& tokenizer, const std::optional<std::string>& file);
 
 // For a tokenizer from `with_end_marker`. The prompt has the ids that `encode_prompt` gives it.
 TrainingExample encode_completion(const Tokenizer& tokenizer, Encoder& encoder, std::string_view prompt,

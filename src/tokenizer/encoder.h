@@ -17,7 +17,10 @@ class Encoder {
   // refused.
   explicit Encoder(Tokenizer tokenizer, size_t expected_bytes = SIZE_MAX);
 
-  void encode(std::string_view text, Special special, std::vector<Token>& out);  // appends
+  // Appends. The text after a cut is `Place::continued`.
+  void encode(std::string_view text, Special special, std::vector<Token>& out, Place place = Place::start);
+  // For the text between two added tokens: the pipeline from the normalizer on.
+  void encode_between(std::string_view text, Special special, std::vector<Token>& out, Place place);
 
   // Bytes met so far for which the vocabulary has no token.
   int64_t lacking_bytes() const { return lacking_bytes_; }
@@ -37,8 +40,8 @@ class Encoder {
     Word* word;
   };
 
-  void encode_plain(std::string_view text, std::vector<Token>& out);
-  void finish(const Lookup& lookup, std::vector<Token>& out) const;
+  void encode_normalized(std::string_view text, std::vector<Token>& out, Place place);
+  void finish(const Lookup& lookup, std::vector<Token>& out);
 
   Tokenizer tokenizer_;
   std::vector<Word> words_;  // a newcomer takes the place of whatever shares its hash

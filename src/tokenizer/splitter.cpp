@@ -67,14 +67,14 @@ size_t gpt2_piece(std::string_view text) {
   return first.kind == CharClass::space ? spaces(text, end) : end;
 }
 
-size_t llama3_piece(std::string_view text) {
+size_t llama3_piece(std::string_view text, int most_digits) {
   if (const size_t length = text[0] == '\'' ? contraction(text, true) : 0) return length;
   const Char first = char_at(text, 0);
   size_t end = first.length;
   const auto next_is = [&](CharClass kind) { return end < text.size() && char_at(text, end).kind == kind; };
 
   if (first.kind == CharClass::number) {
-    for (int more = 0; more < 2 && next_is(CharClass::number); ++more) end += char_at(text, end).length;
+    for (int digits = 1; digits < most_digits && next_is(CharClass::number); ++digits) end += char_at(text, end).length;
     return end;
   }
   if (first.kind == CharClass::letter || (!is_line_end(text[0]) && next_is(CharClass::letter)))
@@ -91,6 +91,12 @@ size_t llama3_piece(std::string_view text) {
 
 }  // namespace
 
+std::optional<Splitter> Splitter::of(std::string_view pattern) {
+  if (pattern == kGpt2Pattern) return Splitter{Kind::gpt2};
+  if (pattern == kLlama3Pattern) return Splitter{Kind::llama3};
+  return pattern == kQwen2Pattern ? std::optional(Splitter{Kind::qwen2}) : std::nullopt;
+}
+
 size_t Splitter::first_segment(std::string_view text) const {
   if (digits == Digits::kept) return text.size();
   const auto numeric = [](Utf8Char c) { return c.code < 0x80 ? c.code >= '0' && c.code <= '9' : is_numeric(c.code); };
@@ -106,7 +112,7 @@ size_t Splitter::first_segment(std::string_view text) const {
 }
 
 size_t Splitter::first_piece(std::string_view text) const {
-  return pattern == Pattern::gpt2 ? gpt2_piece(text) : llama3_piece(text);
+  return kind == Kind::gpt2 ? gpt2_piece(text) : llama3_piece(text, kind == Kind::llama3 ? 3 : 1);
 }
 
 bool always_splits_at(std::string_view text, size_t position) {

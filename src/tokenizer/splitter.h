@@ -1,24 +1,29 @@
-// The pre-tokenizer: it cuts text into the pieces that merges never cross.
+// The commonest patterns of pre-tokenizers, matched by hand because that is faster than PCRE2. Tests hold each to its
+// pattern.
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string_view>
 
 namespace lmsmith {
 
-// The regular expressions, as tokenizer.json spells them. They are matched by hand, which is several times faster than
-// an engine and gives invalid UTF-8 a meaning: each stray byte is punctuation.
+// As tokenizer.json spells them.
 constexpr std::string_view kGpt2Pattern =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 constexpr std::string_view kLlama3Pattern =
     R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+constexpr std::string_view kQwen2Pattern =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 
 struct Splitter {
-  enum class Pattern : uint8_t { gpt2, llama3 };
+  enum class Kind : uint8_t { gpt2, llama3, qwen2 };
   enum class Digits : uint8_t { kept, each, runs };  // how digits are cut out before the pattern applies
 
-  Pattern pattern = Pattern::gpt2;
+  Kind kind = Kind::gpt2;
   Digits digits = Digits::kept;
+
+  static std::optional<Splitter> of(std::string_view pattern);
 
   template <class Visit>
   void split(std::string_view text, Visit&& visit) const {

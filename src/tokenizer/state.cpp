@@ -4,6 +4,7 @@
 #include <array>
 
 #include "core/hash.h"
+#include "core/text.h"
 #include "tokenizer/utf8.h"
 
 namespace lmsmith {
@@ -45,26 +46,24 @@ std::optional<std::string> unspell(std::string_view spelling) {
   return bytes;
 }
 
-Vocabulary::Match Vocabulary::find_added(std::string_view text, Special special) const {
-  const auto active = [&](Token id) { return special == Special::allowed || types[id] != TokenType::control; };
-  if (std::ranges::none_of(added, active)) return {text.size(), kNoToken};
-  for (size_t at = 0; at < text.size(); ++at) {
-    if (!added_starts[static_cast<uint8_t>(text[at])]) continue;
-    for (const Token id : added) {
-      if (active(id) && text.substr(at).starts_with(pieces[id])) return {at, id};
-    }
-  }
-  return {text.size(), kNoToken};
+std::optional<Token> Vocabulary::added_id(std::string_view text) const {
+  const auto found = std::ranges::find(added.list(), text, &AddedToken::content);
+  return found == added.list().end() ? std::nullopt : std::optional(found->id);
 }
 
-std::optional<Token> Vocabulary::added_id(std::string_view text) const {
-  const auto found = std::ranges::find_if(added, [&](Token id) { return pieces[id] == text; });
-  return found == added.end() ? std::nullopt : std::optional(*found);
+std::time_t start_of_today() {
+  const std::time_t now = std::time(nullptr);
+  std::tm day{};
+  localtime_r(&now, &day);
+  day.tm_hour = day.tm_min = day.tm_sec = 0;
+  day.tm_isdst = -1;
+  return std::mktime(&day);
 }
 
 TokenizerState TokenizerState::of(std::string name, Vocabulary vocabulary) {
   TokenizerState state{.name = std::move(name), .size = std::ssize(vocabulary.pieces)};
-  state.is_bytes = state.size == 256 && vocabulary.added.empty();
+  state.is_bytes = state.size == 256 && vocabulary.added.list().empty() && vocabulary.model.byte_level &&
+                   vocabulary.normalizer.steps.empty() && vocabulary.pre_tokenizer.steps.empty();
   for (int64_t id = 0; id < state.size; ++id) {
     state.fingerprint = hash_bytes(vocabulary.pieces[id], state.fingerprint);
     state.is_bytes = state.is_bytes && vocabulary.pieces[id] == std::string(1, static_cast<char>(id));
@@ -76,6 +75,17 @@ TokenizerState TokenizerState::of(std::string name, Vocabulary vocabulary) {
 void TokenizerState::set_end_of_text(std::optional<Token> id) {
   end_of_text = id;
   if (id && std::ranges::count(stop_ids, *id) == 0) stop_ids.push_back(*id);
+}
+
+void TokenizerState::stop_at(std::span<const Token> ids) {
+  for (const Token id : ids) {
+    if (id < size && std::ranges::count(stop_ids, id) == 0) stop_ids.push_back(id);
+  }
+}
+
+bool TokenizerState::templates_tell_time() const {
+  const auto tells = [](const auto& named) { return contains(named.second, "strftime_now"); };
+  return contains(chat_template, "strftime_now") || std::ranges::any_of(other_templates, tells);
 }
 
 void TokenizerState::stop_first_at(Token id) {

@@ -1,15 +1,17 @@
-// What a Tokenizer holds. For this room and for src/data.
+// What a Tokenizer holds. For this folder and for src/data.
 #pragma once
 
-#include <bitset>
+#include <ctime>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
-#include <unordered_map>
 #include <vector>
 
-#include "tokenizer/bpe.h"
-#include "tokenizer/splitter.h"
+#include "tokenizer/added_tokens.h"
+#include "tokenizer/normalizer.h"
+#include "tokenizer/pre_tokenizer.h"
+#include "tokenizer/token_model.h"
 #include "tokenizer/tokenizer.h"
 
 namespace lmsmith {
@@ -22,26 +24,26 @@ constexpr std::string_view kEndOfText = "<|endoftext|>";
 
 // The large part, which copies of a tokenizer share.
 struct Vocabulary {
-  std::vector<std::string> pieces;  // the bytes of each id
+  std::vector<std::string> pieces;  // the bytes of each id, as the decoder gives them
   std::vector<TokenType> types;
 
   // The rest is empty for a vocabulary that only decodes.
-  std::string json;  // tokenizer.json, kept as it came so that saving loses nothing
-  Splitter splitter;
-  Bpe bpe;
-  std::bitset<256> lacking;                             // bytes without a token
-  std::unordered_map<std::string, Token> whole_pieces;  // with `ignore_merges`: these bypass the merges
-  std::vector<Token> added;                             // matched before the text is split; longest first
-  std::bitset<256> added_starts;                        // their first bytes
+  std::string json;                    // tokenizer.json, kept whole so that saving loses nothing
+  std::vector<std::string> spellings;  // of each id there
+  AddedTokens added;
 
-  struct Match {
-    size_t position;
-    Token id;  // kNoToken, at the end of the text, if there is no match
-  };
-  // The leftmost added token, and of those the longest.
-  Match find_added(std::string_view text, Special special) const;
+  // The pipeline, in the order that text goes through it.
+  AddedTokens added_raw;
+  Normalizer normalizer;
+  AddedTokens added_normalized;
+  PreTokenizer pre_tokenizer;
+  TokenModel model;
+  bool strips_space = false;  // the decoder takes away the space that was put before the text
+
   std::optional<Token> added_id(std::string_view text) const;
 };
+
+std::time_t start_of_today();
 
 struct TokenizerState {
   std::string name;
@@ -50,14 +52,23 @@ struct TokenizerState {
   bool is_bytes = false;
   std::shared_ptr<const Vocabulary> vocabulary;  // null for ids alone
 
-  std::optional<Token> begin_of_text;
+  std::optional<Token> begin_of_text;  // what the post-processor puts before a text
+  std::optional<Token> after_text;     // and after it
   std::optional<Token> end_of_text;
   std::vector<Token> stop_ids;
+
   std::string chat_template;
+  std::map<std::string, std::string> other_templates;  // by name, such as "tool_use"
+  std::map<std::string, std::string> named_tokens;     // "bos_token" and the like, which templates see
+  // What templates take for the present in training. It is saved, so that a run's examples stay the same overnight.
+  std::time_t template_time = start_of_today();
+  std::string settings = "{}";  // the rest of tokenizer_config.json, to be written back
 
   static TokenizerState of(std::string name, Vocabulary vocabulary);
   void set_end_of_text(std::optional<Token> id);
+  void stop_at(std::span<const Token> ids);  // those that the tokenizer has
   void stop_first_at(Token id);
+  bool templates_tell_time() const;
 };
 
 inline Tokenizer make_tokenizer(TokenizerState state) {

@@ -1,87 +1,20 @@
 // Finding, loading and saving tokenizers.
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
 #include "core/fail.h"
 #include "core/text.h"
 #include "hub/hub.h"
-#include "io/json.h"
-#include "tokenizer/chat.h"
+#include "tokenizer/hf_config.h"
 #include "tokenizer/hf_json.h"
 #include "tokenizer/llmc_bin.h"
+#include "tokenizer/rwkv_world.h"
 #include "tokenizer/state.h"
+#include "tokenizer/text_files.h"
 
 namespace lmsmith {
 namespace {
 
 constexpr const char* kGpt2Name = "openai-community/gpt2";
-constexpr const char* kJsonFile = "tokenizer.json";
-constexpr const char* kConfigFile = "tokenizer_config.json";
-constexpr const char* kLlmcFile = "tokenizer.bin";
-constexpr const char* kOwnKey = "lmsmith";  // in the config, for what Hugging Face's keys cannot say
-
-Json read_object(const fs::path& path) {
-  if (!fs::exists(path)) return Json::object();
-  Json value = read_json(path);
-  if (!value.is_object()) refuse("{} is not a JSON object; mend or replace it", path.string());
-  return value;
-}
-
-// One id, a list of them or null, without those that the tokenizer does not have.
-std::vector<Token> ids_in(const Json& value, int64_t size) {
-  std::vector<Token> ids;
-  for (const Json& id : value) {
-    if (id.is_number_unsigned() && id < size) ids.push_back(id);
-  }
-  return ids;
-}
-
-std::optional<Token> id_in(const Json& value, int64_t size) {
-  const std::vector<Token> ids = ids_in(value, size);
-  return ids.empty() ? std::nullopt : std::optional(ids[0]);
-}
-
-std::string template_in(const fs::path& folder, Json& config) {
-  if (const fs::path file = folder / "chat_template.jinja"; fs::exists(file)) return read_file(file);
-  const Json& templates = config["chat_template"];
-  if (templates.is_string()) return templates;
-  for (const Json& named : templates) {
-    if (named.at("name") == "default") return named.at("template");
-  }
-  return {};
-}
-
-void read_special_tokens(const fs::path& folder, Json& config, TokenizerState& state) {
-  if (Json& own = config[kOwnKey]; !own.is_null()) {
-    state.end_of_text = id_in(own["end_of_text"], state.size);
-    state.stop_ids = ids_in(own["stop_ids"], state.size);
-    return;
-  }
-  for (const Token id : ids_in(read_object(folder / "generation_config.json")["eos_token_id"], state.size)) {
-    if (std::ranges::count(state.stop_ids, id) == 0) state.stop_ids.push_back(id);
-  }
-  const Json& eos = config["eos_token"].is_object() ? config["eos_token"]["content"] : config["eos_token"];
-  if (const auto id = eos.is_string() ? state.vocabulary->added_id(eos.get<std::string>()) : std::nullopt) {
-    state.stop_first_at(*id);
-    if (!state.end_of_text) state.end_of_text = id;
-  }
-  if (const auto id = end_of_turn(state)) state.stop_first_at(*id);
-}
-
-std::optional<TokenizerState> vocabulary_in(const fs::path& folder, Json& config) {
-  if (const fs::path file = folder / kJsonFile; fs::exists(file)) return parse_tokenizer_json(read_file(file), file);
-  if (fs::exists(folder / "vocab.json") && fs::exists(folder / "merges.txt"))
-    return parse_tokenizer_json(convert_vocab_and_merges(folder), folder / "{vocab.json,merges.txt}");
-  if (const fs::path file = folder / kLlmcFile; fs::exists(file)) return Tokenizer::load(file.string()).state();
-
-  if (config[kOwnKey].is_null()) return std::nullopt;
-  const Json& ids = config[kOwnKey]["ids"];
-  if (ids == "gpt2") return Tokenizer::gpt2_ids().state();
-  if (ids.is_null()) refuse("{} has lost its {}; restore the file", folder.string(), kJsonFile);
-  if (!ids.is_number_unsigned() || ids < 1 || ids > INT32_MAX)
-    refuse("{} claims {} ids; mend or replace it", (folder / kConfigFile).string(), dump_json(ids));
-  return Tokenizer::ids_only(ids.get<int64_t>()).state();
-}
 
 Tokenizer renamed(const Tokenizer& tokenizer, std::string_view name) {
   TokenizerState state = tokenizer.state();
@@ -101,18 +34,22 @@ Tokenizer load_folder(const fs::path& folder, std::string_view name) {
   for (const fs::path& place : places) {
     if (const auto found = Tokenizer::find_in(place)) return *found;
   }
+  if (fs::exists(folder / "tokenizer.model")) {
+    refuse(
+        "{} has its tokenizer only as SentencePiece's tokenizer.model; add the tokenizer.json that Transformers' "
+        "save_pretrained writes",
+        name);
+  }
   refuse("{} holds no tokenizer; it needs a tokenizer.json, or a vocab.json and a merges.txt", name);
 }
 
 Tokenizer load_from_hub(std::string_view name) {
-  const fs::path folder =
-      hub::fetch(name, {}, {kJsonFile, kConfigFile, "chat_template.jinja", "generation_config.json"});
-  if (!fs::exists(folder / kJsonFile)) hub::fetch(name, {"vocab.json", "merges.txt"}, {"added_tokens.json"});
-  return renamed(load_folder(folder, name), name);
+  return renamed(load_folder(Tokenizer::fetch(name, true), name), name);
 }
 
 Tokenizer load_file(const fs::path& path) {
   const MappedFile file(path);
+  if (is_world_vocabulary(file.bytes())) return parse_world_vocabulary(file.bytes(), path);
   const BinHeader header = BinHeader::peek(file.bytes());
   if (header.magic == BinHeader::kTokenizer) return parse_llmc_tokenizer(file.bytes(), path);
   if (header.magic == BinHeader::kModel) {
@@ -124,12 +61,12 @@ Tokenizer load_file(const fs::path& path) {
            size);
   }
   const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";
-  if (path.filename() == kJsonFile || path.filename() == "vocab.json" || path.filename() == "merges.txt")
+  if (path.filename() == kTokenizerJsonFile || path.filename() == "vocab.json" || path.filename() == "merges.txt")
     return load_folder(folder, folder.string());
   if (!contains(file.bytes().substr(0, 64), "{"))
     refuse("{} is neither a tokenizer.json nor an llm.c tokenizer: its magic number at byte 0 is {}, not {}",
            path.string(), header.magic, BinHeader::kTokenizer);
-  return make_tokenizer(parse_tokenizer_json(std::string(file.bytes()), path));
+  return make_tokenizer(parse_tokenizer_json(std::string(without_utf8_mark(file.bytes())), path));
 }
 
 bool lacks_gpt2_files(const Tokenizer& tokenizer) {
@@ -149,51 +86,44 @@ Tokenizer Tokenizer::load(std::string_view spec) {
 }
 
 std::optional<Tokenizer> Tokenizer::find_in(const fs::path& folder) {
-  try {
-    Json config = read_object(folder / kConfigFile);
-    std::optional<TokenizerState> state = vocabulary_in(folder, config);
-    if (!state) return std::nullopt;
-    state->chat_template = template_in(folder, config);
-    read_special_tokens(folder, config, *state);
-    return make_tokenizer(std::move(*state));
-  } catch (const Json::exception& error) {
-    refuse("{} is not well formed ({}); mend or replace it", (folder / kConfigFile).string(), error.what());
+  std::optional<TokenizerState> state = read_tokenizer_folder(folder);
+  return state ? std::optional(make_tokenizer(std::move(*state))) : std::nullopt;
+}
+
+fs::path Tokenizer::fetch(std::string_view hub_name, bool required) {
+  fs::path folder = hub::fetch(
+      hub_name, {}, {kTokenizerJsonFile, kTokenizerConfigFile, "chat_template.jinja", "generation_config.json"});
+  if (hub_name != kGpt2Name) {  // whose other files say nothing new
+    hub::fetch(hub_name, {}, {"config.json"});
+    const fs::path config = folder / kTokenizerConfigFile;
+    if (!fs::exists(config) || !contains(read_file(config), "\"added_tokens_decoder\""))
+      hub::fetch(hub_name, {}, {"special_tokens_map.json", "added_tokens.json"});
   }
+  if (fs::exists(folder / "chat_template.jinja"))
+    hub::fetch(hub_name, {}, {"additional_chat_templates/tool_use.jinja"});
+  if (!fs::exists(folder / kTokenizerJsonFile)) {
+    if (required) hub::fetch(hub_name, {"vocab.json", "merges.txt"});
+    hub::fetch(hub_name, {}, {"vocab.json", "merges.txt"});
+  }
+  return folder;
 }
 
 Tokenizer Tokenizer::with_files() const {
   const Tokenizer cached = with_cached_files();
-  return lacks_gpt2_files(cached) ? load("gpt2") : cached;
+  return lacks_gpt2_files(cached) ? load("gpt2").with_stop_ids(stop_ids()) : cached;
 }
 
 Tokenizer Tokenizer::with_cached_files() const {
   const fs::path folder = lacks_gpt2_files(*this) ? hub::cached_snapshot(kGpt2Name) : fs::path();
   const std::optional<Tokenizer> found = folder.empty() ? std::nullopt : find_in(folder);
-  return found ? renamed(*found, "gpt2") : *this;
+  return found ? renamed(*found, "gpt2").with_stop_ids(stop_ids()) : *this;
 }
 
 void Tokenizer::save(const fs::path& folder) const {
-  Json config = Json::object();
-  Json& own = config[kOwnKey];
-  own["stop_ids"] = stop_ids();
-  if (const auto id = end_of_text()) own["end_of_text"] = *id;
-  if (!can_decode()) own["ids"] = lacks_gpt2_files(*this) ? Json("gpt2") : Json(size());
-  if (can_encode()) {
-    config["tokenizer_class"] = "PreTrainedTokenizerFast";
-    config["clean_up_tokenization_spaces"] = false;
-    // Naming an ordinary token here would make Transformers treat its spelling as special.
-    const auto name_if_special = [&](const char* key, std::optional<Token> id) {
-      if (id && type_of(*id) == TokenType::control) config[key] = bytes_of(*id);
-    };
-    name_if_special("bos_token", begin_of_text());
-    name_if_special("eos_token", stop_ids().empty() ? std::nullopt : std::optional(stop_ids()[0]));
-  }
-  if (!chat_template().empty()) config["chat_template"] = chat_template();
-
   make_folder(folder);
-  if (can_encode()) save_json(folder / kJsonFile);
-  if (!can_encode() && can_decode()) save_llmc(folder / kLlmcFile);
-  write_file(folder / kConfigFile, dump_json(config, 2) + "\n");
+  if (can_encode()) save_json(folder / kTokenizerJsonFile);
+  if (!can_encode() && can_decode()) save_llmc(folder / kLlmcTokenizerFile);
+  write_file(folder / kTokenizerConfigFile, write_tokenizer_config(*this));
 }
 
 void Tokenizer::save_json(const fs::path& file) const {

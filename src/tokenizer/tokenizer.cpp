@@ -3,9 +3,13 @@
 
 #include "core/fail.h"
 #include "core/hash.h"
+#include "core/text.h"
+#include "tokenizer/chat.h"
 #include "tokenizer/encoder.h"
+#include "tokenizer/hf_config.h"
 #include "tokenizer/hf_json.h"
 #include "tokenizer/state.h"
+#include "tokenizer/utf8.h"
 
 namespace lmsmith {
 namespace {
@@ -40,6 +44,31 @@ Tokenizer Tokenizer::ids_only(int64_t size, std::optional<Token> end_of_text) {
   return make_tokenizer(std::move(state));
 }
 
+Tokenizer Tokenizer::with_stop_ids(std::span<const Token> ids) const {
+  TokenizerState state = *state_;
+  state.stop_at(ids);
+  return make_tokenizer(std::move(state));
+}
+
+Tokenizer Tokenizer::with_added_tokens(const std::vector<std::string>& contents) const {
+  if (!can_encode())
+    refuse("--add-tokens needs a tokenizer that can encode, which {} cannot; give --tokenizer one", name());
+  for (const std::string& content : contents) {
+    if (content.empty() || !is_utf8(content))
+      refuse("--add-tokens '{}' is empty or not UTF-8; write it as in <|name|>", content);
+  }
+  const TokenizerState grown = parse_tokenizer_json(state_->vocabulary->json, name(),
+                                                    [&](Json& root) { return add_special_tokens(root, contents); });
+  TokenizerState state = *state_;
+  state.size = grown.size;
+  state.fingerprint = grown.fingerprint;
+  state.is_bytes = grown.is_bytes;
+  state.vocabulary = grown.vocabulary;
+  if (!state.end_of_text) state.set_end_of_text(grown.end_of_text);
+  if (const auto id = end_of_turn(state)) state.stop_first_at(*id);
+  return make_tokenizer(std::move(state));
+}
+
 const std::string& Tokenizer::name() const { return state_->name; }
 int64_t Tokenizer::size() const { return state_->size; }
 bool Tokenizer::is_bytes() const { return state_->is_bytes; }
@@ -47,9 +76,36 @@ bool Tokenizer::can_encode() const { return can_decode() && !state_->vocabulary-
 bool Tokenizer::can_decode() const { return state_->vocabulary != nullptr; }
 uint64_t Tokenizer::fingerprint() const { return state_->fingerprint; }
 std::optional<Token> Tokenizer::begin_of_text() const { return state_->begin_of_text; }
+std::optional<Token> Tokenizer::after_text() const { return state_->after_text; }
 std::optional<Token> Tokenizer::end_of_text() const { return state_->end_of_text; }
 const std::vector<Token>& Tokenizer::stop_ids() const { return state_->stop_ids; }
 const std::string& Tokenizer::chat_template() const { return state_->chat_template; }
+
+uint64_t Tokenizer::encoding_hash() const {
+  uint64_t hash = can_decode() ? hash_bytes(state_->vocabulary->json, fingerprint()) : fingerprint();
+  const auto add = [&](std::string_view text) { hash = hash_bytes(text, hash); };
+  add(std::to_string(end_of_text().value_or(kNoToken)));
+  for (const Token id : stop_ids()) add(std::to_string(id));
+  std::string templates = chat_template();
+  for (const auto& [name, source] : state_->other_templates) templates += name + source;
+  add(templates);
+  for (const auto& [key, content] : state_->named_tokens) {
+    if (contains(templates, key)) add(key + content);
+  }
+  if (state_->templates_tell_time()) add(std::to_string(state_->template_time));
+  return hash;
+}
+
+std::optional<Token> Tokenizer::named_id(const std::string& name) const {
+  const auto found = state_->named_tokens.find(name);
+  return found == state_->named_tokens.end() || !can_decode() ? std::nullopt
+                                                              : state_->vocabulary->added_id(found->second);
+}
+
+std::optional<Token> Tokenizer::bos_id() const {
+  if (begin_of_text()) return begin_of_text();
+  return named_id("bos_token") ? named_id("bos_token") : end_of_text();
+}
 
 std::vector<Token> Tokenizer::encode(std::string_view text, Special special) const {
   Encoder encoder(*this, text.size());
@@ -75,6 +131,12 @@ std::string Tokenizer::decode(std::span<const Token> ids) const {
   return text;
 }
 
+std::string Tokenizer::decode_text(std::span<const Token> ids) const {
+  std::string text = decode(ids);
+  if (text.starts_with(' ') && state_->vocabulary->strips_space) text.erase(0, 1);
+  return text;
+}
+
 int64_t Tokenizer::text_length(Token id) const {
   return can_decode() && type_of(id) != TokenType::control ? std::ssize(bytes_of(id)) : 0;
 }
@@ -85,26 +147,15 @@ TokenType Tokenizer::type_of(Token id) const {
 
 std::string Tokenizer::spelling(Token id) const {
   if (type_of(id) == TokenType::unused) return fmt::format("[PAD{}]", id);
+  if (can_encode()) return state_->vocabulary->spellings[id];
   return type_of(id) == TokenType::normal ? spell(bytes_of(id)) : std::string(bytes_of(id));
 }
 
 std::vector<std::string> Tokenizer::merges() const {
   std::vector<std::string> lines;
-  for (const Merge& merge : vocabulary_of(*this).bpe.merges())
+  for (const Merge& merge : vocabulary_of(*this).model.bpe.merges())
     lines.push_back(spelling(merge.left) + " " + spelling(merge.right));
   return lines;
-}
-
-std::string Tokenizer::gguf_pre_tokenizer() const {
-  const Vocabulary& vocabulary = vocabulary_of(*this);
-  if (!can_encode()) refuse("the tokenizer {} has no merges, which GGUF needs; give a tokenizer.json", name());
-  const bool llama3 = vocabulary.splitter.pattern == Splitter::Pattern::llama3;
-  const bool ignores_merges = !vocabulary.whole_pieces.empty();
-  const Splitter::Digits digits = vocabulary.splitter.digits;
-  if (llama3 && digits == Splitter::Digits::kept) return ignores_merges ? "llama-bpe" : "smaug-bpe";
-  if (!llama3 && !ignores_merges && digits != Splitter::Digits::runs)
-    return digits == Splitter::Digits::each ? "smollm" : "gpt-2";
-  refuse("llama.cpp has no pre-tokenizer that splits text as {} does; export with --format hf", name());
 }
 
 }  // namespace lmsmith

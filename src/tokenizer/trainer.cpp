@@ -96,11 +96,6 @@ class PairCounts {
   std::priority_queue<std::pair<int64_t, Pair>> queue_;  // a count, and the pair inverted so that low ids win ties
 };
 
-bool is_utf8(std::string_view text) {
-  while (!text.empty() && first_char(text).code >= 0) text.remove_prefix(first_char(text).length);
-  return text.empty();
-}
-
 }  // namespace
 
 void WordCounts::add_text(std::string_view text) {

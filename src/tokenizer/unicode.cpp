@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <array>
 
+#include "tokenizer/utf8.h"
+
 namespace lmsmith {
 namespace {
 
@@ -81,6 +83,32 @@ CharClass class_of(int32_t code) {
 bool is_numeric(int32_t code) {
   return class_of(code) == CharClass::number || (code >= 0x11DE0 && code <= 0x11DE9) ||
          (code >= 0x16FF4 && code <= 0x16FF6);
+}
+
+bool is_word_character(int32_t code) {
+  const utf8proc_category_t category = utf8proc_category(stand_in(code));
+  return (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_NL) || category == UTF8PROC_CATEGORY_PC ||
+         code == 0x200C || code == 0x200D;
+}
+
+bool is_printable(int32_t code) {
+  const utf8proc_category_t category = utf8proc_category(code);
+  return code == ' ' || (category != UTF8PROC_CATEGORY_CN && category < UTF8PROC_CATEGORY_ZS);
+}
+
+int32_t to_lower(int32_t code) { return utf8proc_tolower(code); }
+int32_t to_upper(int32_t code) { return utf8proc_toupper(code); }
+
+size_t start_of_space(std::string_view text, size_t at) {
+  while (at > 0 && class_of(last_char(text.substr(0, at)).code) == CharClass::space)
+    at -= last_char(text.substr(0, at)).length;
+  return at;
+}
+
+size_t end_of_space(std::string_view text, size_t at) {
+  while (at < text.size() && class_of(first_char(text.substr(at)).code) == CharClass::space)
+    at += first_char(text.substr(at)).length;
+  return at;
 }
 
 }  // namespace lmsmith

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 namespace lmsmith {
 
@@ -15,5 +16,14 @@ CharClass class_of(int32_t code);
 
 // What Hugging Face's `Digits` splits at: the numbers of Unicode 17.
 bool is_numeric(int32_t code);
+
+bool is_word_character(int32_t code);  // \w
+bool is_printable(int32_t code);       // as Python has it
+int32_t to_lower(int32_t code);
+int32_t to_upper(int32_t code);
+
+// The start of the white space that ends at `at`, and the end of that which starts there.
+size_t start_of_space(std::string_view text, size_t at);
+size_t end_of_space(std::string_view text, size_t at);
 
 }  // namespace lmsmith

@@ -39,6 +39,20 @@ inline Utf8Char first_char(std::string_view text) {
   return {code, length};
 }
 
+// The character that `text`, which is not empty, ends with.
+inline Utf8Char last_char(std::string_view text) {
+  for (size_t length = 2; length <= 4 && length <= text.size(); ++length) {
+    const Utf8Char c = first_char(text.substr(text.size() - length));
+    if (c.length == static_cast<int>(length)) return c;
+  }
+  return first_char(text.substr(text.size() - 1));
+}
+
+inline bool is_utf8(std::string_view text) {
+  while (!text.empty() && first_char(text).code >= 0) text.remove_prefix(first_char(text).length);
+  return text.empty();
+}
+
 inline void append_utf8(std::string& text, int32_t code) {
   if (code < 0x80) {
     text += static_cast<char>(code);

@@ -16,5 +16,5 @@ void lmsmith::fuzz(std::string_view input) {
     encoder.encode(half, Special::allowed, halves);
   require(halves == whole);
 
-  Splitter{Splitter::Pattern::llama3, Splitter::Digits::each}.split(input, [](auto piece) { require(!piece.empty()); });
+  Splitter{Splitter::Kind::llama3, Splitter::Digits::each}.split(input, [](auto piece) { require(!piece.empty()); });
 }

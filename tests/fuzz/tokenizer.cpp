@@ -1,11 +1,16 @@
-// Tokenizer files. The input is llm.c's .bin, or a tokenizer.json with a tokenizer_config.json after a form feed, or a
-// vocab.json with that and then a merges.txt.
+// Tokenizer files. The input is llm.c's .bin, RWKV's World vocabulary, or a tokenizer.json with a tokenizer_config.json
+// after a form feed, or a vocab.json with that and then a merges.txt.
 #include "fuzz.h"
 #include "tokenizer/llmc_bin.h"
+#include "tokenizer/rwkv_world.h"
 
 void lmsmith::fuzz(std::string_view input) {
   if (BinHeader::peek(input).magic == BinHeader::kTokenizer) {
     write_llmc_tokenizer(parse_llmc_tokenizer(input, "input"));
+    return;
+  }
+  if (is_world_vocabulary(input)) {
+    parse_world_vocabulary(input, "input").encode(input);
     return;
   }
   const auto next_json = [&] {

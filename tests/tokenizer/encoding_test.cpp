@@ -10,14 +10,15 @@
 namespace lmsmith {
 namespace {
 
-using Pattern = Splitter::Pattern;
+using Kind = Splitter::Kind;
 using Digits = Splitter::Digits;
 using testing::ElementsAre;
 
 constexpr Splitter kGpt2{};
-constexpr Splitter kSmolLm{Pattern::gpt2, Digits::each};
-constexpr Splitter kDigitRuns{Pattern::gpt2, Digits::runs};
-constexpr Splitter kLlama3{Pattern::llama3};
+constexpr Splitter kSmolLm{Kind::gpt2, Digits::each};
+constexpr Splitter kDigitRuns{Kind::gpt2, Digits::runs};
+constexpr Splitter kLlama3{Kind::llama3};
+constexpr Splitter kQwen2{Kind::qwen2};
 
 std::string pieces_of(const Splitter& splitter, std::string_view text) {
   std::string joined;
@@ -39,6 +40,22 @@ TEST(Splitter, FollowsItsPattern) {
   for (const auto& [splitter, text, expected] : cases) EXPECT_EQ(pieces_of(splitter, text), expected);
 }
 
+TEST(Splitter, AgreesWithPcre2) {
+  std::string text = random_text(5, 30'000) + "'ſ";
+  for (int32_t code = 0; code < 0x33000; ++code) {
+    text += code % 2 == 0 ? "s" : " 1";
+    append_utf8(text, code);  // surrogates too, which are not UTF-8
+  }
+  for (const std::string_view source : {kGpt2Pattern, kLlama3Pattern, kQwen2Pattern}) {
+    std::string theirs;
+    for (const auto [begin, end] : Pattern::regex(std::string(source)).find_all(text))
+      theirs.append(text, begin, end - begin) += '|';
+    const std::string ours = pieces_of(Splitter::of(source).value_or(kSmolLm), text);
+    const auto same = static_cast<size_t>(std::ranges::mismatch(ours, theirs).in1 - ours.begin());
+    EXPECT_EQ(ours.substr(same, 20), theirs.substr(same, 20)) << source;
+  }
+}
+
 TEST(Splitter, GivesTheSamePiecesAcrossASafeCut) {
   int cuts = 0;
   for (uint32_t seed = 0; seed < 200; ++seed) {
@@ -46,7 +63,7 @@ TEST(Splitter, GivesTheSamePiecesAcrossASafeCut) {
     for (size_t at = 1; at + 4 <= text.size(); ++at) {
       if (!always_splits_at(text, at)) continue;
       ++cuts;
-      for (const Splitter& s : {kGpt2, kSmolLm, kDigitRuns, kLlama3})
+      for (const Splitter& s : {kGpt2, kSmolLm, kDigitRuns, kLlama3, kQwen2})
         ASSERT_EQ(pieces_of(s, text.substr(0, at)) + pieces_of(s, text.substr(at)), pieces_of(s, text)) << at;
     }
   }
@@ -60,12 +77,10 @@ TEST(Encoder, NeverCutsInsideAnAddedToken) {
 }
 
 // The definition, taken literally.
-std::vector<Token> merge_slowly(const Bpe& bpe, std::string_view piece) {
+std::vector<Token> merge_slowly(const Bpe& bpe, std::vector<Token> ids) {
   std::map<std::pair<Token, Token>, size_t> ranks;
   for (size_t rank = 0; rank < bpe.merges().size(); ++rank)
     ranks[{bpe.merges()[rank].left, bpe.merges()[rank].right}] = rank;
-  std::vector<Token> ids;
-  for (const uint8_t byte : piece) ids.push_back(bpe.id_of(byte));
   for (;;) {
     std::pair<size_t, ptrdiff_t> best{SIZE_MAX, 0};
     for (ptrdiff_t i = 0; i + 1 < std::ssize(ids); ++i) {
@@ -86,11 +101,11 @@ TEST(Bpe, MatchesTheDefinitionAtAnyLength) {
     return text;
   };
   const Tokenizer tokenizer = trained_on(letters(3000), 270);
-  const Bpe& bpe = tokenizer.state().vocabulary->bpe;
+  const Bpe& bpe = tokenizer.state().vocabulary->model.bpe;
   for (const size_t length : {1, 2, 3, 15, 64, 65, 300, 4200}) {
-    const std::string piece = letters(length);
-    std::vector<Token> ids;
-    bpe.encode(piece, ids);
+    const std::vector<Token> piece = Tokenizer::bytes().encode(letters(length));
+    std::vector<Token> ids = piece;
+    bpe.merge(ids, 0);
     EXPECT_EQ(ids, merge_slowly(bpe, piece)) << length;
   }
 }
@@ -98,13 +113,11 @@ TEST(Bpe, MatchesTheDefinitionAtAnyLength) {
 TEST(Bpe, FollowsAMergeThatReachesAcrossWindows) {
   // The last byte swallows the letters before it one by one, from the far end.
   constexpr Token kLetters = 9000;
-  Bpe::ByteIds bytes{};
-  bytes['b'] = 1;
   std::vector<Merge> merges;
   for (Token id = 1; id <= kLetters; ++id) merges.push_back({0, id, id + 1});
-  const Bpe bpe(bytes, merges);
-  std::vector<Token> ids;
-  bpe.encode(std::string(kLetters, 'a') + "b", ids);
+  std::vector<Token> ids(kLetters, 0);
+  ids.push_back(1);
+  Bpe(merges).merge(ids, 0);
   EXPECT_THAT(ids, ElementsAre(kLetters + 1));
 }
 

@@ -6,6 +6,7 @@
 #include "core/fail.h"
 #include "formats/manifest.h"
 #include "io/log.h"
+#include "tokenizer/chat.h"
 #include "train/checkpoint/run_folder.h"
 #include "train/config/settings.h"
 
@@ -72,8 +73,14 @@ void EarlierRun::refuse_change(const std::string& what) const {
 // The same tokenizer may go by another name, or have moved.
 void EarlierRun::check_tokenizer(const TrainOptions& merged) const {
   const std::optional<Tokenizer> kept = checkpoint_.empty() ? std::nullopt : Tokenizer::find_in(checkpoint_);
+  if (kept && merged.chat_template &&
+      (merged.chat_template != saved_.chat_template || fs::exists(*merged.chat_template)) &&
+      read_chat_template(*merged.chat_template) != kept->chat_template()) {
+    refuse_change(fmt::format("another chat template than --chat-template {} holds", *merged.chat_template));
+  }
   if (!kept || !merged.tokenizer || same_place(*merged.tokenizer, saved_.tokenizer)) return;
-  const Tokenizer named = merged.tokenizer == "gpt2" ? Tokenizer::gpt2_ids() : Tokenizer::load(*merged.tokenizer);
+  Tokenizer named = merged.tokenizer == "gpt2" ? Tokenizer::gpt2_ids() : Tokenizer::load(*merged.tokenizer);
+  if (!merged.add_tokens.empty()) named = named.with_files().with_added_tokens(merged.add_tokens);
   if (named.fingerprint() == kept->fingerprint()) return;
   refuse_change(
       fmt::format("the tokenizer {}, not --tokenizer {}", saved_.tokenizer.value_or(kept->name()), *merged.tokenizer));

@@ -8,6 +8,7 @@
 #include "models/family.h"
 #include "train/config/defaults.h"
 #include "train/config/settings.h"
+#include "train/config/tokenizer_changes.h"
 
 namespace lmsmith {
 namespace {
@@ -156,10 +157,11 @@ Recipe make_recipe(TrainOptions options, std::optional<Model> resumed, bool gpu,
   std::optional<Model> start = std::move(resumed);
   if (!start && o.init) start = load_model(*o.init);
   if (start && !resuming) convert(*start, o);
-  if (start) check_against(o, *start);
 
   const DataOptions reading = data_options_of(o, data_version);
   Tokenizer tokenizer = choose_tokenizer(o, reading, start, resuming);
+  if (!resuming) tokenizer = with_requested_changes(tokenizer, o, start);
+  if (start) check_against(o, *start);
   if (!o.data.empty()) {
     const Corpus corpus = open_corpus(reading, tokenizer);
     std::tie(recipe.train, recipe.validation, tokenizer) = std::tie(corpus.train, corpus.validation, corpus.tokenizer);

@@ -30,6 +30,7 @@ TrainOptions with_absolute_paths(TrainOptions options) {
   for (std::string& path : options.val) path = absolute(path);
   if (options.out) options.out = absolute(*options.out);
   make_absolute_if_path(options.init);
+  make_absolute_if_path(options.chat_template);
   if (options.tokenizer != "bytes" && options.tokenizer != "gpt2") make_absolute_if_path(options.tokenizer);
   return options;
 }

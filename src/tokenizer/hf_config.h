@@ -1,0 +1,26 @@
+// What Transformers reads beside a vocabulary: tokenizer_config.json and its older companions.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "io/json.h"
+#include "tokenizer/state.h"
+
+namespace lmsmith {
+
+constexpr const char* kTokenizerJsonFile = "tokenizer.json";
+constexpr const char* kTokenizerConfigFile = "tokenizer_config.json";
+constexpr const char* kLlmcTokenizerFile = "tokenizer.bin";
+
+// The tokenizer in exactly this folder, if there is one.
+std::optional<TokenizerState> read_tokenizer_folder(const fs::path& folder);
+
+// The text of its tokenizer_config.json.
+std::string write_tokenizer_config(const Tokenizer& tokenizer);
+
+// Appends to a tokenizer.json those of `contents` that are not among its added tokens, as special tokens.
+bool add_special_tokens(Json& root, const std::vector<std::string>& contents);
+
+}  // namespace lmsmith

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "core/hash.h"
 #include "core/portable.h"
 #include "ops/tape.h"
 
@@ -11,6 +12,8 @@ Tensor attention(Recorder& r, const Tensor& qkv, const Heads& heads) {
   const BatchTensors& batch = r.batch();
   Attention op{heads, batch.length, qkv, r.temporary(qkv.rows, heads.key_column())};
   op.bounds = batch.bounds;
+  // The fastest kernels take no window, and one that holds the whole sequence changes nothing.
+  if (heads.window >= (r.decoding() ? r.pass().capacity : batch.length)) op.heads.window = 0;
   if (r.decoding()) {
     op.cache = r.state(r.pass().capacity, 2 * heads.keys * heads.size, qkv.dtype);
     op.start = batch.positions.slice_rows(0, 1);
@@ -27,12 +30,16 @@ void Attention::backward(Tape& tape) const {
 }
 
 Tensor rotary(Recorder& r, const Tensor& qkv, const Heads& heads, const std::vector<double>& frequencies,
-              const HeadNorm& norm) {
+              const HeadNorm& norm, const std::vector<double>& scales) {
   const int64_t positions = r.decoding() ? r.pass().capacity : r.batch().length;
-  const Tensor cos_sin = r.constant("cos_sin", positions, heads.size, [&](int64_t position, int64_t col) {
-    const double angle = static_cast<double>(position) * frequencies[col / 2];
-    return col % 2 == 0 ? std::cos(angle) : std::sin(angle);
-  });
+  uint64_t hash = 0;  // layers may differ in their tables
+  for (const std::vector<double>* list : {&frequencies, &scales})
+    hash = hash_bytes({reinterpret_cast<const char*>(list->data()), list->size() * sizeof(double)}, hash);
+  const Tensor cos_sin =
+      r.constant("cos_sin." + std::to_string(hash), positions, heads.size, [&](int64_t position, int64_t col) {
+        const double angle = static_cast<double>(position) * frequencies[col / 2];
+        return (scales.empty() ? 1 : scales[col / 2]) * (col % 2 == 0 ? std::cos(angle) : std::sin(angle));
+      });
   const Tensor out = r.like(qkv);
   r.emit(Rotary{heads, qkv, cos_sin, r.batch().positions, out, norm});
   return out;

@@ -12,7 +12,15 @@ struct Heads {
   int64_t queries;
   int64_t keys;
   int64_t size;
+  int64_t window = 0;  // a query sees only that many positions, its own included; 0 for no limit
 
+  constexpr int64_t reach() const { return window > 0 ? window : INT32_MAX; }
+  constexpr int64_t first_key(int64_t query) const { return query < reach() ? 0 : query - window + 1; }
+  // Of one product, for one channel of a query: twice the keys that it sees on average.
+  constexpr double mean_flops(int64_t length) const {
+    const auto seen = static_cast<double>(length < reach() ? length : window);
+    return seen * (2 - seen / static_cast<double>(length));
+  }
   constexpr int64_t key_column() const { return queries * size; }
   constexpr int64_t value_column() const { return (queries + keys) * size; }
   constexpr int64_t columns() const { return (queries + 2 * keys) * size; }
@@ -33,7 +41,7 @@ struct Attention {
 
   int64_t sequences() const { return count_sequences(*this, qkv.rows); }
   void operands(Operands& o) { also.operands(o.reads(qkv, start, bounds).writes(out, log_sum).updates(cache)); }
-  double flops() const { return 2 * static_cast<double>(out.size()) * static_cast<double>(length); }
+  double flops() const { return 2 * static_cast<double>(out.size()) * heads.mean_flops(length); }
   void backward(Tape& tape) const;
 };
 
@@ -47,7 +55,7 @@ struct AttentionBackward {
 
   int64_t sequences() const { return count_sequences(*this, qkv.rows); }
   void operands(Operands& o) { also.operands(o.reads(qkv, out, log_sum, d_out, bounds).writes(d_qkv)); }
-  double flops() const { return 4 * static_cast<double>(out.size()) * static_cast<double>(length); }
+  double flops() const { return 4 * static_cast<double>(out.size()) * heads.mean_flops(length); }
 };
 
 // QK-norm: an RMSNorm over each query and key head.
@@ -84,8 +92,8 @@ struct RotaryBackward {
 
 Tensor attention(Recorder& r, const Tensor& qkv, const Heads& heads);
 
-// `frequencies` has the radians a position of each of the size / 2 pairs.
+// `frequencies` has the radians a position of each of the size / 2 pairs, and `scales`, if given, a factor for each.
 Tensor rotary(Recorder& r, const Tensor& qkv, const Heads& heads, const std::vector<double>& frequencies,
-              const HeadNorm& norm = {});
+              const HeadNorm& norm = {}, const std::vector<double>& scales = {});
 
 }  // namespace lmsmith

@@ -5,7 +5,7 @@
 namespace lmsmith {
 
 Tensor activate(Recorder& r, Activation kind, const Tensor& x) {
-  const Tensor out = r.temporary(x.rows, kind == Activation::swiglu ? x.cols / 2 : x.cols);
+  const Tensor out = r.temporary(x.rows, is_gated(kind) ? x.cols / 2 : x.cols);
   r.emit(Activate{.kind = kind, .in = x, .out = out});
   return out;
 }
@@ -24,6 +24,14 @@ void Add::backward(Tape& tape) const {
   tape.add_gradient(a, tape.gradient(out));
   tape.add_gradient(b, tape.gradient(out));
 }
+
+Tensor scale(Recorder& r, const Tensor& x, float factor) {
+  const Tensor out = r.like(x);
+  r.emit(Scale{factor, x, out});
+  return out;
+}
+
+void Scale::backward(Tape& tape) const { tape.emit(Scale{factor, tape.gradient(out), tape.new_gradient(in)}); }
 
 Tensor copy(Recorder& r, const Tensor& x) {
   const Tensor out = r.like(x);

@@ -12,7 +12,11 @@ enum class Activation : uint8_t {
   swiglu,  // a row is [gate | up], and the result, half as wide, is gate sigmoid(gate) up
   tanh,
   sigmoid,
+  exact_gelu,  // x/2 (1 + erf(x / sqrt(2)))
+  geglu,       // as swiglu, with gelu(gate) up
 };
+
+constexpr bool is_gated(Activation kind) { return kind == Activation::swiglu || kind == Activation::geglu; }
 
 struct Activate {
   static constexpr const char* kName = "activate";
@@ -38,6 +42,15 @@ struct Add {
   Tensor a, b, out;
 
   void operands(Operands& o) { o.reads(a, b).writes(out); }
+  void backward(Tape& tape) const;
+};
+
+struct Scale {
+  static constexpr const char* kName = "scale";
+  float factor;
+  Tensor in, out;
+
+  void operands(Operands& o) { o.reads(in).writes(out); }
   void backward(Tape& tape) const;
 };
 
@@ -76,6 +89,7 @@ struct Dropout {
 
 Tensor activate(Recorder& r, Activation kind, const Tensor& x);
 Tensor add(Recorder& r, const Tensor& a, const Tensor& b);
+Tensor scale(Recorder& r, const Tensor& x, float factor);
 Tensor copy(Recorder& r, const Tensor& x);
 Tensor dropout(Recorder& r, const Tensor& x);  // at the recorder's rate, and only in training
 

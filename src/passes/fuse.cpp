@@ -68,8 +68,8 @@ std::optional<Op> with_derivative(Op producer, const ActivateBackward& derivativ
   if (matmul == nullptr) return {};
   matmul->activation = derivative.kind;
   matmul->activation_input = derivative.in;
-  matmul->out = derivative.kind == Activation::swiglu ? matmul->out.discarded() : derivative.d_in;
-  if (derivative.kind == Activation::swiglu) matmul->activated = derivative.d_in;
+  matmul->out = is_gated(derivative.kind) ? matmul->out.discarded() : derivative.d_in;
+  if (is_gated(derivative.kind)) matmul->activated = derivative.d_in;
   return producer;
 }
 

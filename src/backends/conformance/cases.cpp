@@ -7,6 +7,7 @@
 #include "core/portable.h"
 #include "models/model.h"
 #include "ops/attention.h"
+#include "ops/columns.h"
 #include "ops/embed.h"
 #include "ops/matmul.h"
 #include "ops/norm.h"
@@ -19,7 +20,7 @@ namespace lmsmith {
 namespace {
 
 constexpr float kEpsilon = 1e-5F;
-constexpr std::array kActivationNames{"none", "gelu", "relu2", "swiglu", "tanh", "sigmoid"};
+constexpr std::array kActivationNames{"none", "gelu", "relu2", "swiglu", "tanh", "sigmoid", "exact gelu", "geglu"};
 
 Case for_gpu(Case test) {
   test.for_gpu = true;
@@ -82,6 +83,14 @@ Case activation(Activation kind, int64_t rows, int64_t width) {
           [=](Trial& t) { t.output(activate(t, kind, t.input(width, 2))); }};
 }
 
+Case regrouping(int64_t rows, std::array<int64_t, 3> widths) {
+  const auto record = [=](Trial& t) {
+    const auto [a, b, c] = split_columns(t, t.input(widths[0] + widths[1] + widths[2]), widths);
+    t.output(concat_columns(t, {c, scale(t, a, 2.5F), b}));
+  };
+  return {fmt::format("split, scale and concat {}x({})", rows, fmt::join(widths, "+")), 1, rows, record};
+}
+
 // Two residual blocks, which invite every fusion.
 Case feed_forward(Activation kind, int64_t rows, int64_t width, int64_t hidden) {
   const auto record = [=](Trial& t) {
@@ -105,7 +114,8 @@ Case feed_forward(Activation kind, int64_t rows, int64_t width, int64_t hidden) 
 }
 
 Case attention_case(int64_t sequences, int64_t length, Heads heads) {
-  return {fmt::format("attention {}x{} heads {}/{}x{}", sequences, length, heads.queries, heads.keys, heads.size),
+  return {fmt::format("attention {}x{} heads {}/{}x{}{}", sequences, length, heads.queries, heads.keys, heads.size,
+                      heads.window > 0 ? fmt::format(", window {}", heads.window) : ""),
           sequences, length, [=](Trial& t) { t.output(attention(t, t.input(heads.columns()), heads)); }};
 }
 
@@ -292,6 +302,11 @@ std::vector<Case> make_cases() {
       activation(swiglu, 130, 272),
       activation(tanh, 5, 7),
       activation(sigmoid, 8, 64),
+      activation(exact_gelu, 37, 33),
+      activation(geglu, 19, 34),
+      activation(geglu, 30, 272),
+      regrouping(7, {5, 3, 9}),
+      regrouping(70, {64, 32, 32}),
       {"dropout", 3, 7, [](Trial& t) { t.output(dropout(t, t.input(9))); }},
       {"one tensor added to itself", 1, 5,
        [](Trial& t) {
@@ -304,6 +319,8 @@ std::vector<Case> make_cases() {
       feed_forward(relu2, 48, 32, 128),
       feed_forward(gelu, 100, 16, 272),
       feed_forward(swiglu, 80, 48, 96),
+      feed_forward(exact_gelu, 32, 16, 48),
+      feed_forward(geglu, 32, 16, 96),
       for_gpu(feed_forward(gelu, 144, 336, 400)),
       for_gpu(feed_forward(gelu, 36112, 16, 16)),
       for_gpu(feed_forward(swiglu, 304, 80, 448)),

@@ -6,7 +6,7 @@
 
 namespace lmsmith::cpu {
 
-// For SwiGLU, `in` and `d_in` have twice `size` elements.
+// For a gated kind, `in` and `d_in` have twice `size` elements.
 void apply_activation(Activation kind, Array in, Array out, int64_t size);
 void apply_slope(Activation kind, Array in, Array d_out, Array d_in, int64_t size);
 

@@ -30,7 +30,9 @@ int64_t padded_size(const Heads& heads) { return round_up(heads.size, kLanes); }
 float score_scale(const Heads& heads) { return 1 / std::sqrt(static_cast<float>(heads.size)); }
 
 // `scores` of key `key`, where the queries from `first_query` on may see it, and minus infinity elsewhere.
-HWY_INLINE Vec visible(Vec scores, int64_t key, int64_t first_query) {
+HWY_INLINE Vec visible(Vec scores, int64_t key, int64_t first_query, int64_t reach) {
+  if (const int64_t near = key + reach - first_query; near < kLanes) [[unlikely]]
+    scores = hn::IfThenElse(hn::FirstN(Floats(), std::max<int64_t>(near, 0)), scores, splat(-INFINITY));
   if (key <= first_query) return scores;
   return hn::IfThenElse(hn::FirstN(Floats(), std::min(key - first_query, kLanes)), splat(-INFINITY), scores);
 }
@@ -50,9 +52,10 @@ struct Patch {
 // Covers all that a group of `count` queries, from position `first` on, may see. Its first half cannot see the keys of
 // its second.
 template <class Body>
-void for_patches(int64_t first, int64_t count, int64_t most_keys, const Body& body) {
+void for_patches(const Heads& heads, int64_t first, int64_t count, int64_t most_keys, const Body& body) {
   const int64_t shared = first + std::min(count, kHalf);
-  for (int64_t key = 0; key < shared; key += most_keys) body(Patch{key, std::min(most_keys, shared - key), 0, count});
+  for (int64_t key = heads.first_key(first); key < shared; key += most_keys)
+    body(Patch{key, std::min(most_keys, shared - key), 0, count});
   if (count > kHalf) body(Patch{shared, count - kHalf, kHalf, count - kHalf});
 }
 
@@ -65,12 +68,12 @@ Lookahead first_rows_of(std::initializer_list<Matrix> heads, int64_t length, int
 }
 
 // Replaces a vector of queries' scores with exp(score - maximum).
-void exponentiate(float* scores, int64_t keys, int64_t first_query, float* maxima, float* sums) {
+void exponentiate(float* scores, int64_t keys, int64_t first_query, int64_t reach, float* maxima, float* sums) {
   Vec top = splat(-INFINITY);
-  for (int64_t s = 0; s < keys; ++s) top = hn::Max(top, visible(load(scores + s * kQueries), s, first_query));
+  for (int64_t s = 0; s < keys; ++s) top = hn::Max(top, visible(load(scores + s * kQueries), s, first_query, reach));
   Vec sum = splat(0);
   for (int64_t s = 0; s < keys; ++s) {
-    const Vec weight = exp(visible(load(scores + s * kQueries), s, first_query) - top);
+    const Vec weight = exp(visible(load(scores + s * kQueries), s, first_query, reach) - top);
     store(scores + s * kQueries, weight);
     sum += weight;
   }
@@ -119,18 +122,22 @@ void attend_in_groups(const Attention& op, int64_t index, Carver scratch) {
   for (int64_t t = 0; t < head.length; t += kQueries) {
     const int64_t count = std::min(kQueries, head.length - t);
     widen_transposed(head.queries.from(t, 0), columns, kQueries, count, size);
-    for_patches(start + t, count, positions, [&](const Patch& p) {
+    for_patches(op.heads, start + t, count, positions, [&](const Patch& p) {
       multiply(scoring(keys + p.key * padded, columns + p.query, scores + p.key * kQueries + p.query, p.keys, p.queries,
                        op.heads, score_scale(op.heads)),
                ahead);
     });
     float maxima[kQueries];
     float sums[kQueries];
+    const int64_t low = op.heads.first_key(start + t);
     for (int64_t first = 0; first < count; first += kHalf) {
       const int64_t end = std::min(first + kHalf, count);
-      const int64_t seen = start + t + end;
-      for (int64_t i = first; i < end; i += kLanes) exponentiate(scores + i, seen, start + t + i, maxima + i, sums + i);
-      multiply({end - first, size, seen, scores + first, 1, kQueries, values, padded, out + first * padded, padded},
+      const int64_t seen = start + t + end - low;
+      float* weights = scores + low * kQueries;
+      for (int64_t i = first; i < end; i += kLanes)
+        exponentiate(weights + i, seen, start + t + i - low, op.heads.reach(), maxima + i, sums + i);
+      multiply({end - first, size, seen, weights + first, 1, kQueries, values + low * padded, padded,
+                out + first * padded, padded},
                ahead);
     }
     for (int64_t i = 0; i < count; ++i) {
@@ -152,12 +159,15 @@ void attend_one_by_one(const Attention& op, int64_t index, Carver scratch) {
   float* out = scratch.take(padded_size(op.heads));
   float* scores = scratch.take(op.cache.rows);
   for (int64_t t = 0; t < op.length; ++t) {
-    const int64_t seen = start_of(op.start) + t + 1;
+    const int64_t low = op.heads.first_key(start_of(op.start) + t);
+    const int64_t seen = start_of(op.start) + t + 1 - low;
+    const Matrix keys = head.keys.from(low, 0);
+    const Matrix values = head.values.from(low, 0);
     float top = -INFINITY;
     for (int64_t s = 0; s < seen; ++s) {
-      prefetch(head.keys[std::min(s + kKeysAhead, seen - 1)], size);
-      prefetch(head.values[s], size);
-      scores[s] = score_scale(op.heads) * dot(head.queries[t], head.keys[s], size);
+      prefetch(keys[std::min(s + kKeysAhead, seen - 1)], size);
+      prefetch(values[s], size);
+      scores[s] = score_scale(op.heads) * dot(head.queries[t], keys[s], size);
       top = std::max(top, scores[s]);
     }
     Vec sum = splat(0);
@@ -167,7 +177,7 @@ void attend_one_by_one(const Attention& op, int64_t index, Carver scratch) {
       sum += weight;
     });
     std::fill_n(out, size, 0.0F);
-    for (int64_t s = 0; s < seen; ++s) add_scaled(out, scores[s], head.values[s], size);
+    for (int64_t s = 0; s < seen; ++s) add_scaled(out, scores[s], values[s], size);
     copy_rows({out, 0}, head.out.from(t, 0), 1, size, 1 / sum_of(sum));
   }
 }
@@ -260,7 +270,7 @@ class HeadBackward {
     std::copy_n(op_.log_sum.data<float>() + first_row_ * op_.heads.queries + head * length_ + t, count, log_sums);
     for (int64_t i = 0; i < count; ++i) expected[i] = dot(d_out_ + i * padded_, at(op_.out, t, column)[i], size_);
 
-    for_patches(t, count, kKeys, [&](const Patch& p) {
+    for_patches(op_.heads, t, count, kKeys, [&](const Patch& p) {
       const int64_t key = p.key * padded_;
       const int64_t query = p.query * padded_;
       multiply(scoring(keys_ + key, query_columns_ + p.query, weights_, p.keys, p.queries, op_.heads,
@@ -273,15 +283,16 @@ class HeadBackward {
       accumulate({p.keys, size_, p.queries, weights_, kQueries, 1, d_out_ + query, padded_, d_values_ + key, padded_});
       accumulate({p.keys, size_, p.queries, d_scores_, kQueries, 1, queries_ + query, padded_, d_keys_ + key, padded_});
       accumulate({p.queries, size_, p.keys, d_scores_, 1, kQueries, keys_ + key, padded_, d_queries_ + query, padded_},
-                 p.key > 0);
+                 p.key > op_.heads.first_key(t));
     });
     copy_rows({d_queries_, padded_}, at(op_.d_qkv, t, column), count, size_, score_scale(op_.heads));
   }
 
   // From scores to weights, and from the weights' gradients to the scores'.
-  static void differentiate(float* scores, float* d, int64_t keys, int64_t first_query, Vec log_sum, Vec expected) {
+  void differentiate(float* scores, float* d, int64_t keys, int64_t first_query, Vec log_sum, Vec expected) const {
+    const int64_t reach = op_.heads.reach();
     for (int64_t s = 0; s < keys; ++s, scores += kQueries, d += kQueries) {
-      const Vec weight = exp(visible(load(scores), s, first_query) - log_sum);
+      const Vec weight = exp(visible(load(scores), s, first_query, reach) - log_sum);
       store(scores, weight);
       store(d, weight * (load(d) - expected));
     }

@@ -3,6 +3,7 @@
 #include "backends/cpu/kernels.h"
 #include "core/random.h"
 #include "ir/step_state.h"
+#include "ops/columns.h"
 
 namespace lmsmith::cpu {
 namespace {
@@ -29,6 +30,32 @@ void add(const Add& op, Context& context) {
     const Array out = Array(op.out) + part.begin;
     for_lanes(part.size(), [&](Lanes at) LMSMITH_INLINE { out.set(at, a[at] + b[at]); });
   });
+}
+
+void multiply_by_factor(const Scale& op, Context& context) {
+  context.split(op.in.rows, op.in.cols, [&](Part part) {
+    copy_rows(Matrix(op.in).from(part.begin, 0), Matrix(op.out).from(part.begin, 0), part.size(), op.in.cols,
+              op.factor);
+  });
+}
+
+// Calls body(a part's columns in the whole, the part, rows, columns) for each thread's rows.
+template <class ColumnsOp, class Body>
+void for_column_parts(const ColumnsOp& op, Context& context, const Body& body) {
+  context.split(op.whole.rows, op.whole.cols, [&](Part rows) {
+    for (int64_t column = 0; const Tensor& part : op.parts) {
+      body(Matrix(op.whole).from(rows.begin, column), Matrix(part).from(rows.begin, 0), rows.size(), part.cols);
+      column += part.cols;
+    }
+  });
+}
+
+void split_columns(const SplitColumns& op, Context& context) {
+  for_column_parts(op, context, [](Matrix whole, Matrix part, int64_t m, int64_t n) { copy_rows(whole, part, m, n); });
+}
+
+void concat_columns(const ConcatColumns& op, Context& context) {
+  for_column_parts(op, context, [](Matrix whole, Matrix part, int64_t m, int64_t n) { copy_rows(part, whole, m, n); });
 }
 
 void convert(const Convert& op, Context& context) {
@@ -83,6 +110,9 @@ void add_elementwise_kernels(Kernels& kernels) {
   kernels.add(activate);
   kernels.add(activate_backward);
   kernels.add(add);
+  kernels.add(multiply_by_factor);
+  kernels.add(split_columns);
+  kernels.add(concat_columns);
   kernels.add(convert);
   kernels.add(zero);
   kernels.add(dropout);

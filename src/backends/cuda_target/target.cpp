@@ -122,7 +122,7 @@ bool hopper_takes(const Abilities& abilities, const Matmul& op) {
 }
 
 bool hopper_takes(const Abilities& abilities, const Heads& heads, const Tensor& qkv, int64_t length) {
-  return abilities.hopper_kernels && qkv.dtype == DType::bf16 && heads.size == kHopperHeadSize &&
+  return abilities.hopper_kernels && qkv.dtype == DType::bf16 && heads.size == kHopperHeadSize && heads.window == 0 &&
          length % kHopperHeadSize == 0;
 }
 
@@ -135,7 +135,8 @@ bool cudnn_takes(const Abilities& abilities, const Heads& heads, const Tensor& q
   // Blackwell's backward kernel has no deterministic mode.
   const bool gpu = abilities.cudnn && abilities.capability >= 80 && abilities.capability / 10 != 10;
   // At other lengths, the deterministic kernel of cuDNN 9.14 goes out of bounds.
-  return gpu && size_of(qkv.dtype) == 2 && heads.size % 8 == 0 && heads.size <= 128 && length % 128 == 0;
+  return gpu && size_of(qkv.dtype) == 2 && heads.size % 8 == 0 && heads.size <= 128 && heads.window == 0 &&
+         length % 128 == 0;
 }
 
 int64_t cudnn_slice(const Abilities& abilities, const AttentionBackward& op) {

@@ -49,16 +49,18 @@ void attention(const Attention& op) {
     const auto key = [&](int64_t s) {
       return (op.cache ? &cache(s, 0) : &qkv(row - t + s, heads.key_column())) + shared_column(heads, h);
     };
+    const int64_t first = heads.first_key(start + t);
     std::vector<double> scores;
-    for (int64_t s = 0; s <= start + t; ++s) {
+    for (int64_t s = first; s <= start + t; ++s) {
       scores.push_back(dot(&qkv(row, h * heads.size), key(s), heads.size) / std::sqrt(heads.size));
     }
     const double top = std::ranges::max(scores);
     double sum = 0;
     for (const double score : scores) sum += std::exp(score - top);
     log_sum[index] = top + std::log(sum);
-    for (int64_t s = 0; s <= start + t; ++s) {
-      add_scaled(&out(row, h * heads.size), std::exp(scores[s] - top) / sum, key(s) + kv_columns / 2, heads.size);
+    for (int64_t s = first; s <= start + t; ++s) {
+      add_scaled(&out(row, h * heads.size), std::exp(scores[s - first] - top) / sum, key(s) + kv_columns / 2,
+                 heads.size);
     }
   });
   out.store(op.out);
@@ -78,7 +80,7 @@ void attention_backward(const AttentionBackward& op) {
     const int64_t k = heads.key_column() + shared_column(heads, h);
     const int64_t v = heads.value_column() + shared_column(heads, h);
     const double expected = dot(&d_out(row, q), &out(row, q), heads.size);
-    for (int64_t s = row - t; s <= row; ++s) {
+    for (int64_t s = row - t + heads.first_key(t); s <= row; ++s) {
       const double score = scale * dot(&qkv(row, q), &qkv(s, k), heads.size);
       const double weight = std::exp(score - log_sum[index]);
       const double d_score = weight * (dot(&d_out(row, q), &qkv(s, v), heads.size) - expected);

@@ -7,6 +7,7 @@
 #include "backends/reference/kernels.h"
 #include "core/random.h"
 #include "ir/step_state.h"
+#include "ops/columns.h"
 
 namespace lmsmith::reference {
 namespace {
@@ -15,10 +16,15 @@ struct Dual {
   double value, derivative;
 };
 
-// For SwiGLU, the function of the gate.
+// For a gated kind, the function of the gate.
 Dual evaluate(Activation kind, double x) {
   const double sigmoid = 1 / (1 + std::exp(-x));
   switch (kind) {
+    case Activation::exact_gelu: {
+      const double below = std::erfc(-x / std::numbers::sqrt2) / 2;
+      return {x * below, below + x * std::exp(-x * x / 2) / std::sqrt(2 * std::numbers::pi)};
+    }
+    case Activation::geglu:
     case Activation::gelu: {
       const double k = std::sqrt(2 / std::numbers::pi);
       const double t = std::tanh(k * (x + 0.044715 * x * x * x));
@@ -37,7 +43,7 @@ void activate(const Activate& op) {
   Matrix out = Matrix::zeros_like(op.out);
   for (int64_t i = 0; i < out.rows(); ++i) {
     for (int64_t j = 0; j < out.cols(); ++j) {
-      out(i, j) = evaluate(op.kind, in(i, j)).value * (op.kind == Activation::swiglu ? in(i, out.cols() + j) : 1);
+      out(i, j) = evaluate(op.kind, in(i, j)).value * (is_gated(op.kind) ? in(i, out.cols() + j) : 1);
     }
   }
   out.store(op.out);
@@ -51,7 +57,7 @@ void activate_backward(const ActivateBackward& op) {
     for (int64_t j = 0; j < d_out.cols(); ++j) {
       const Dual at = evaluate(op.kind, in(i, j));
       d_in(i, j) = d_out(i, j) * at.derivative;
-      if (op.kind != Activation::swiglu) continue;
+      if (!is_gated(op.kind)) continue;
       d_in(i, j) *= in(i, d_out.cols() + j);
       d_in(i, d_out.cols() + j) = d_out(i, j) * at.value;
     }
@@ -64,6 +70,30 @@ void add(const Add& op) {
   const Matrix b(op.b);
   for (int64_t i = 0; i < sum.size(); ++i) sum[i] += b[i];
   sum.store(op.out);
+}
+
+void multiply_by_factor(const Scale& op) {
+  Matrix x(op.in);
+  for (int64_t i = 0; i < x.size(); ++i) x[i] *= op.factor;
+  x.store(op.out);
+}
+
+void split_columns(const SplitColumns& op) {
+  for (int64_t row = 0, at = 0; row < op.whole.rows; ++row) {
+    for (const Tensor& part : op.parts) {
+      Matrix(op.whole.slice(at, part.cols)).store(part.slice_rows(row, 1));
+      at += part.cols;
+    }
+  }
+}
+
+void concat_columns(const ConcatColumns& op) {
+  for (int64_t row = 0, at = 0; row < op.whole.rows; ++row) {
+    for (const Tensor& part : op.parts) {
+      Matrix(part.slice_rows(row, 1)).store(op.whole.slice(at, part.cols));
+      at += part.cols;
+    }
+  }
 }
 
 void convert(const Convert& op) { Matrix(op.in).store(op.out); }
@@ -107,6 +137,9 @@ void add_elementwise_kernels(Kernels& kernels) {
   kernels.add(activate);
   kernels.add(activate_backward);
   kernels.add(add);
+  kernels.add(multiply_by_factor);
+  kernels.add(split_columns);
+  kernels.add(concat_columns);
   kernels.add(convert);
   kernels.add(zero);
   kernels.add(dropout);

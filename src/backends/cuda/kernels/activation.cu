@@ -5,13 +5,14 @@
 namespace lmsmith::cuda {
 namespace {
 
-// One kernel serves these four; the choice is the same for all threads, and costs nothing beside the loads.
+// One kernel serves these five; the choice is the same for all threads, and costs nothing beside the loads.
 template <class Body>
 __device__ void with_kind(Activation kind, Body body) {
   if (kind == Activation::gelu) body(std::integral_constant<Activation, Activation::gelu>{});
   if (kind == Activation::relu2) body(std::integral_constant<Activation, Activation::relu2>{});
   if (kind == Activation::tanh) body(std::integral_constant<Activation, Activation::tanh>{});
   if (kind == Activation::sigmoid) body(std::integral_constant<Activation, Activation::sigmoid>{});
+  if (kind == Activation::exact_gelu) body(std::integral_constant<Activation, Activation::exact_gelu>{});
 }
 
 // Forward without `d_out`, backward with it.
@@ -39,7 +40,7 @@ struct Plain {
 };
 
 // Likewise. Backward, part 0 of the result is the gate's gradient and part 1 that of the other half.
-template <class T>
+template <class T, Activation kKind>
 struct Gated {
   static constexpr int kSums = 0;
   const T* in;
@@ -55,9 +56,8 @@ struct Gated {
     if (to_gate) tile.load_rows(dy, d_out);
 #pragma unroll
     for (int i = 0; i < kThreadRows; ++i) {
-      result[i] = to_gate
-                      ? times_derivative<T, Activation::swiglu>(times(widen(dy[i]), widen(other[i])), widen(gate[i]))
-                      : times(activated<T, Activation::swiglu>(widen(gate[i])), widen(other[i]));
+      result[i] = to_gate ? times_derivative<T, kKind>(times(widen(dy[i]), widen(other[i])), widen(gate[i]))
+                          : times(activated<T, kKind>(widen(gate[i])), widen(other[i]));
     }
   }
 };
@@ -67,7 +67,11 @@ void run(const Context& context, Activation kind, const Tensor& in, const Tensor
   with_type(in.dtype, [&](auto zero) {
     using T = decltype(zero);
     if (kind == Activation::swiglu) {
-      RowTiles<T, Gated<T>>(context, result, also, false, d_out ? 2 : 1).run({in.data<T>(), d_out.data<T>()});
+      RowTiles<T, Gated<T, Activation::swiglu>>(context, result, also, false, d_out ? 2 : 1)
+          .run({in.data<T>(), d_out.data<T>()});
+    } else if (kind == Activation::geglu) {
+      RowTiles<T, Gated<T, Activation::geglu>>(context, result, also, false, d_out ? 2 : 1)
+          .run({in.data<T>(), d_out.data<T>()});
     } else {
       RowTiles<T, Plain<T>>(context, result, also).run({kind, in.data<T>(), d_out.data<T>()});
     }

@@ -11,10 +11,14 @@ struct Dual {
   float value, derivative;
 };
 
-// For SwiGLU, the function of the gate. The half that a caller does not use is compiled away.
+// For a gated kind, the function of the gate. The half that a caller does not use is compiled away.
 template <class T, Activation kKind>
 __device__ Dual evaluate(float x) {
-  if constexpr (kKind == Activation::gelu) {
+  if constexpr (kKind == Activation::exact_gelu) {
+    const float below = fmaf(erff(__fmul_rn(x, 0.7071067811865476F)), 0.5F, 0.5F);
+    const float density = __fmul_rn(0.3989422804014327F, exp_for<T>(__fmul_rn(__fmul_rn(x, x), -0.5F)));
+    return {__fmul_rn(x, below), fmaf(x, density, below)};
+  } else if constexpr (kKind == Activation::gelu || kKind == Activation::geglu) {
     constexpr float kLinear = 0.7978845608028654F;
     constexpr float kCubic = 0.044715F * kLinear;
     const float square = __fmul_rn(x, x);

@@ -3,6 +3,8 @@
 // A warp owns 16 rows of one head and meets the other side's rows 64 at a time, so no score is ever stored. Backward,
 // one kernel owns queries and another keys: that costs two more products than sharing would, and needs no atomics.
 // A head of more than 64 channels is cut into chunks, and a block writes one of them.
+#include <cfloat>
+
 #include "backends/cuda/cudnn/attention.h"
 #include "backends/cuda/hopper/kernels.h"
 #include "backends/cuda/kernels/mma.cuh"
@@ -41,6 +43,8 @@ struct Problem {
   float* expected;  // like `log_sum`: each query's d_out . out
 
   __device__ float scale() const { return rsqrtf(static_cast<float>(heads.size)); }
+  __device__ bool sees(int query, int key) const { return key <= query && query - key < heads.reach(); }
+  __device__ int first_key(int query) const { return static_cast<int>(heads.first_key(query)); }
   __device__ int sharing() const { return static_cast<int>(heads.queries / heads.keys); }
 };
 
@@ -143,13 +147,14 @@ __global__ void __launch_bounds__(kMostThreads) forward_kernel(Problem<T> p) {
   const Rows<T> values{keys.start + p.heads.keys * p.heads.size, keys.stride, keys.count};
 
   Tile out;
-  float top[2] = {-INFINITY, -INFINITY};
+  float top[2] = {-FLT_MAX, -FLT_MAX};  // finite, since a window may hide all of a tile from a query
   float sum[2] = {};
-  for (int first = 0; first < start + min(block.first + block.own_rows(), p.length); first += kTile) {
+  for (int first = p.first_key(start + block.first); first < start + min(block.first + block.own_rows(), p.length);
+       first += kTile) {
     Tile scores = block.products(block.in_qkv(p.qkv, block.head), keys.from(first));
     float kept[2] = {top[0], top[1]};
     scores.for_each([&](float& score, int half, int col) {
-      score = first + col <= start + block.row(half) ? score * p.scale() : -INFINITY;
+      score = p.sees(start + block.row(half), first + col) ? score * p.scale() : -INFINITY;
       top[half] = fmaxf(top[half], score);
     });
 #pragma unroll
@@ -184,7 +189,7 @@ __device__ void differentiate(const Problem<T>& p, int64_t first_statistic, Tile
       const int2 at = pair(i / 2, Tile::col(group) + i % 2);
       const int64_t statistic = first_statistic + min(at.x, p.length - 1);
       float& weight = weights.at[group][i];
-      weight = at.y <= at.x && at.x < p.length ? exp_for<T>(weight * p.scale() - p.log_sum[statistic]) : 0;
+      weight = p.sees(at.x, at.y) && at.x < p.length ? exp_for<T>(weight * p.scale() - p.log_sum[statistic]) : 0;
       gradients.at[group][i] = weight * (gradients.at[group][i] - p.expected[statistic]) * p.scale();
     }
   }
@@ -196,7 +201,7 @@ __global__ void __launch_bounds__(kMostThreads) query_gradient_kernel(Problem<T>
   const Rows<T> keys = block.in_qkv(p.qkv, p.heads.queries + block.head / p.sharing());
   const Rows<T> values = block.in_qkv(p.qkv, p.heads.queries + p.heads.keys + block.head / p.sharing());
   Tile d_queries;
-  for (int first = 0; first < min(block.first + block.own_rows(), p.length); first += kTile) {
+  for (int first = p.first_key(block.first); first < min(block.first + block.own_rows(), p.length); first += kTile) {
     Tile weights = block.products(block.in_qkv(p.qkv, block.head), keys.from(first));
     Tile gradients = block.products(block.in_out(p.d_out, block.head), values.from(first));
     differentiate(p, block.first_statistic(block.head), weights, gradients, [&](int half, int col) {
@@ -215,7 +220,8 @@ __global__ void __launch_bounds__(kMostThreads) key_value_gradient_kernel(Proble
   Tile d_keys;
   Tile d_values;
   for (int head = block.head * p.sharing(); head < (block.head + 1) * p.sharing(); ++head) {
-    for (int first = block.first; first < p.length; first += kTile) {
+    for (int first = block.first; first < p.length && p.first_key(first) < block.first + block.own_rows();
+         first += kTile) {
       const Rows<T> queries = block.in_qkv(p.qkv, head).from(first);
       const Rows<T> d_out = block.in_out(p.d_out, head).from(first);
       Tile weights = block.products(block.in_qkv(p.qkv, key_index), queries);

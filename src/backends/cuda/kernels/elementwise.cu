@@ -2,6 +2,7 @@
 #include "backends/cuda/kernels/row_tiles.cuh"
 #include "core/random.h"
 #include "ir/step_state.h"
+#include "ops/columns.h"
 #include "ops/elementwise.h"
 
 namespace lmsmith::cuda {
@@ -32,6 +33,54 @@ void add_into(const Context& context, const Tensor& a, const Tensor& b, const Te
 }
 
 void add(const Add& op, Context& context) { add_into(context, op.a, op.b, op.out); }
+
+template <class T>
+__global__ void scale_kernel(const T* in, T* out, int64_t size, float factor) {
+  for_each_pack(size, [&](int64_t first, int count) {
+    const Pack<T> loaded = load(in + first, count);
+    Floats x = widen(loaded);
+#pragma unroll
+    for (int j = 0; j < kPack; ++j) x[j] *= factor;
+    store(out + first, cast<T>(x), count);
+  });
+}
+
+void multiply_by_factor(const Scale& op, Context& context) {
+  with_type(op.in.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    launch_over(context, scale_kernel<T>, ceil_div(op.in.size(), kPack), op.in.data<T>(), op.out.data<T>(),
+                op.in.size(), op.factor);
+  });
+}
+
+template <class T>
+__global__ void copy_columns_kernel(const T* from, int64_t from_stride, T* to, int64_t to_stride, int64_t rows,
+                                    int64_t cols) {
+  const int64_t packs = ceil_div(cols, kPack);
+  for (int64_t i = thread_index(); i < rows * packs; i += thread_count()) {
+    const int64_t col = i % packs * kPack;
+    const int count = count_from(col, cols);
+    const Pack<T> pack = load(from + i / packs * from_stride + col, count);
+    store(to + i / packs * to_stride + col, pack, count);
+  }
+}
+
+void copy_columns(const Context& context, const Tensor& whole, const ColumnParts& parts, bool to_parts) {
+  with_type(whole.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    T* columns = whole.data<T>();
+    for (const Tensor& part : parts) {
+      const int64_t packs = part.rows * ceil_div(part.cols, kPack);
+      launch_over(context, copy_columns_kernel<T>, packs, to_parts ? columns : part.data<T>(),
+                  to_parts ? whole.cols : part.cols, to_parts ? part.data<T>() : columns,
+                  to_parts ? part.cols : whole.cols, part.rows, part.cols);
+      columns += part.cols;
+    }
+  });
+}
+
+void split_columns(const SplitColumns& op, Context& context) { copy_columns(context, op.whole, op.parts, true); }
+void concat_columns(const ConcatColumns& op, Context& context) { copy_columns(context, op.whole, op.parts, false); }
 
 void convert(const Convert& op, Context& context) {
   add_into(context, op.in, op.out.accumulate ? op.out.tensor : Tensor{}, op.out.tensor);
@@ -124,6 +173,9 @@ void sum_partials(const Context& context, const float* partials, int64_t rows, i
 
 void add_elementwise_kernels(Kernels& kernels) {
   kernels.add(add);
+  kernels.add(multiply_by_factor);
+  kernels.add(split_columns);
+  kernels.add(concat_columns);
   kernels.add(convert);
   kernels.add(zero);
   kernels.add(dropout);

@@ -31,9 +31,9 @@ struct Format {
 };
 
 constexpr std::array kFormats{
-    Format{"hf", hf_expresses, hf_output, export_hf, "gpt2 and llama"},
+    Format{"hf", hf_expresses, hf_output, export_hf, "the architectures of Transformers"},
     Format{"gguf", gguf_expresses, gguf_output, export_gguf,
-           "gpt2, rwkv7, and llama with QK-norm or rotary scaling but not both"},
+           "the architectures of llama.cpp, with the RoPE scalings and patterns of layers that it has for each"},
     Format{"llmc", llmc_expresses, llmc_output, export_llmc, "gpt2, with the usual feed-forward width and epsilon"},
     Format{"rwkv", rwkv_expresses, rwkv_output, export_rwkv, "rwkv7 and rwkvx", false},
 };

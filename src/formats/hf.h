@@ -7,7 +7,6 @@
 
 namespace lmsmith {
 
-constexpr std::string_view kHfHead = "lm_head.weight";
 constexpr const char* kHfAdapter = "adapter_config.json";
 
 // Fetches what `load_hf` reads, the weights only once the config is known to be usable, and returns the folder.

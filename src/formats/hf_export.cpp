@@ -43,6 +43,7 @@ Json special_ids(const Tokenizer& tokenizer) {
 Json config_json(const Model& model, const HfArchitecture& architecture, DType dtype) {
   const char* narrow = dtype == DType::bf16 ? "bfloat16" : "float16";
   Json json = architecture.write_config(model.config);
+  json["pad_token_id"] = nullptr;  // a family's default may lie past the vocabulary
   json.update(special_ids(model.tokenizer));
   json.update({{"model_type", architecture.model_type},
                {"architectures", Json::array({architecture.class_name})},
@@ -55,18 +56,18 @@ Json config_json(const Model& model, const HfArchitecture& architecture, DType d
 
 void write_weights(const Model& model, const HfArchitecture& architecture, const fs::path& path, DType dtype) {
   const Parameters parameters = parameters_of(model.config);
+  const Layout layout = architecture.layout(model.config);
   std::vector<TensorInfo> tensors;
   for (const Parameter& parameter : parameters.list()) {
-    for (const Piece& piece : pieces_of(parameter, architecture.layout)) {
-      const std::string_view prefix = piece.name == kHfHead ? "" : architecture.body_prefix;
+    for (const Piece& piece : pieces_of(parameter, layout)) {
+      const std::string_view prefix = piece.name == architecture.head ? "" : architecture.body_prefix;
       tensors.push_back({std::string(prefix) + piece.name, dtype, piece.shape});
     }
   }
   SafetensorsWriter file(path, tensors, {{"format", "pt"}});
-  scatter_pieces(parameters, model.weights, architecture.layout,
-                 [&](const Parameter&, const Piece& piece, std::span<float> values) {
-                   file.write_floats(values.data(), piece.size(), dtype);
-                 });
+  scatter_pieces(parameters, model.weights, layout, [&](const Parameter&, const Piece& piece, std::span<float> values) {
+    file.write_floats(values.data(), piece.size(), dtype);
+  });
   file.commit();
 }
 

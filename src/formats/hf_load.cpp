@@ -10,7 +10,7 @@
 #include "formats/native.h"
 #include "formats/pieces.h"
 #include "hub/hub.h"
-#include "models/family.h"
+#include "models/transformer_formats.h"
 
 namespace lmsmith {
 namespace {
@@ -39,7 +39,7 @@ void check_common_keys(const Fields& json, const HfArchitecture& architecture, c
   json.allow_only("is_causal", {"true"});
   json.allow_only("is_encoder_decoder", {"false"});
   json.allow_only("transformers_weights", {R"("model.safetensors")", R"("model.safetensors.index.json")"});
-  json.allow_only("layer_types", {dump_json(std::vector<std::string>(config.layers, "full_attention"))});
+  json.allow_only("layer_types", {dump_json(layer_types_of(config))});
   if (!architecture.reads_window && json.integer("sliding_window", config.context) < config.context) {
     refuse("{} has a \"sliding_window\", which a {} model does not have; delete the key if attention is to be full",
            json.source(), architecture.model_type);
@@ -98,8 +98,7 @@ class Tensors {
   }
 
   // A tied head may be stored in place of the embedding, or as a copy of it.
-  void tie_head_to(const Piece& embedding) {
-    const std::string head(kHfHead);
+  void tie(const std::string& head, const Piece& embedding) {
     if (!places_.contains(head)) return;
     if (!places_.emplace(embedding.name, places_.at(head)).second) {
       Piece copy = embedding;
@@ -177,19 +176,20 @@ Model load_hf(const fs::path& folder, const Fields& config) {
   }
   const HfArchitecture& architecture = architecture_in(config);
   const Parameters parameters = parameters_of(model.config);
+  const Layout layout = architecture.layout(model.config);
   std::vector<Piece> pieces;
   for (const Parameter& parameter : parameters.list()) {
-    std::ranges::move(pieces_of(parameter, architecture.layout), std::back_inserter(pieces));
+    std::ranges::move(pieces_of(parameter, layout), std::back_inserter(pieces));
   }
 
   const auto tensors = std::make_shared<Tensors>(folder, architecture);
   if (model.config.tied)
-    tensors->tie_head_to(pieces_of(parameters.find("token_embd.weight"), architecture.layout).front());
+    tensors->tie(std::string(architecture.head), pieces_of(parameters.find("token_embd.weight"), layout).front());
   tensors->check_holds_exactly(pieces);
   model.tokenizer = tokenizer_in(folder, model.config.vocab);
-  model.weights = [tensors, &architecture](const Parameter& parameter, float* values) {
+  model.weights = [tensors, layout](const Parameter& parameter, float* values) {
     const auto read = [&](const Piece& piece, float* stored) { tensors->read(piece, stored); };
-    gather_pieces(parameter, architecture.layout, read, values);
+    gather_pieces(parameter, layout, read, values);
   };
   return model;
 }

@@ -16,8 +16,8 @@ namespace {
 template <class T>
 using Setting = std::pair<const char*, T ModelConfig::*>;
 
-// A setting that is 0 or false is left out, so that a new one changes no older file.
-constexpr std::array<Setting<int64_t>, 12> kCounts{{{"layers", &ModelConfig::layers},
+// A setting that is 0, false or empty is left out, so that a new one changes no older file.
+constexpr std::array<Setting<int64_t>, 14> kCounts{{{"layers", &ModelConfig::layers},
                                                     {"width", &ModelConfig::width},
                                                     {"vocab", &ModelConfig::vocab},
                                                     {"context", &ModelConfig::context},
@@ -28,21 +28,21 @@ constexpr std::array<Setting<int64_t>, 12> kCounts{{{"layers", &ModelConfig::lay
                                                     {"decay_rank", &ModelConfig::decay_rank},
                                                     {"rate_rank", &ModelConfig::rate_rank},
                                                     {"value_rank", &ModelConfig::value_rank},
-                                                    {"gate_rank", &ModelConfig::gate_rank}}};
-constexpr std::array<Setting<double>, 2> kNumbers{
-    {{"norm_epsilon", &ModelConfig::norm_epsilon}, {"rope_base", &ModelConfig::rope_base}}};
-constexpr std::array<Setting<bool>, 3> kFlags{
-    {{"tied", &ModelConfig::tied}, {"qk_norm", &ModelConfig::qk_norm}, {"ternary", &ModelConfig::ternary}}};
+                                                    {"gate_rank", &ModelConfig::gate_rank},
+                                                    {"rope_size", &ModelConfig::rope_size},
+                                                    {"query_scalar", &ModelConfig::query_scalar}}};
+constexpr std::array<Setting<double>, 3> kNumbers{{{"norm_epsilon", &ModelConfig::norm_epsilon},
+                                                   {"rope_base", &ModelConfig::rope_base},
+                                                   {"window_rope_base", &ModelConfig::window_rope_base}}};
+constexpr std::array<Setting<bool>, 5> kFlags{{{"tied", &ModelConfig::tied},
+                                               {"qk_norm", &ModelConfig::qk_norm},
+                                               {"ternary", &ModelConfig::ternary},
+                                               {"sequential", &ModelConfig::sequential},
+                                               {"tanh_gelu", &ModelConfig::tanh_gelu}}};
+constexpr std::array<Setting<std::vector<int64_t>>, 2> kLists{
+    {{"windows", &ModelConfig::windows}, {"rope_layers", &ModelConfig::rope_layers}}};
 
 constexpr const char* kModelType = "lmsmith";
-
-bool is_setting(const std::string& key) {
-  const auto lists = [&](const auto& settings) {
-    return std::ranges::any_of(settings, [&](const auto& setting) { return key == setting.first; });
-  };
-  return key == "model_type" || key == "family" || key == "rope_scaling" || lists(kCounts) || lists(kNumbers) ||
-         lists(kFlags);
-}
 
 // A ternary layer whose latent weights all lie on SR4-W's grid is stored as their 4-bit levels.
 TensorInfo packed_info(const Parameter& p) { return {p.name, DType::u8, {sr4::code_bytes(p.size())}}; }
@@ -93,12 +93,13 @@ Json config_to_json(const ModelConfig& config) {
   Json json{{"model_type", kModelType}, {"family", config.family}};
   const auto put = [&](const auto& settings) {
     for (const auto& [key, member] : settings) {
-      if (config.*member != 0) json[key] = config.*member;
+      if (config.*member != ModelConfig().*member) json[key] = config.*member;
     }
   };
   put(kCounts);
   put(kNumbers);
   put(kFlags);
+  put(kLists);
   if (config.rope_scaling) json["rope_scaling"] = rope_scaling_to_json(*config.rope_scaling);
   return json;
 }
@@ -106,15 +107,20 @@ Json config_to_json(const ModelConfig& config) {
 ModelConfig config_from_json(const Json& json, std::string_view source) {
   const Fields fields(json, std::string(source));
   ModelConfig config{.family = fields.text("family")};
-  for (const auto& [key, member] : kCounts) config.*member = fields.count(key, 0);
-  for (const auto& [key, member] : kNumbers) config.*member = fields.positive(key, 0);
-  for (const auto& [key, member] : kFlags) config.*member = fields.flag(key, false);
-  if (fields.has("rope_scaling")) config.rope_scaling = rope_scaling_from(fields.object("rope_scaling"));
-  for (const auto& item : json.items()) {
-    if (is_setting(item.key())) continue;
-    refuse("{} has the key \"{}\", which this lmsmith does not know; use a newer one, or mend the file", source,
-           item.key());
-  }
+  std::vector<std::string_view> known{"model_type", "family", "rope_scaling"};
+  const auto take = [&](const auto& settings, const auto& read) {
+    for (const auto& [key, member] : settings) {
+      known.emplace_back(key);
+      config.*member = read(key);
+    }
+  };
+  take(kCounts, [&](const char* key) { return fields.count(key, 0); });
+  take(kNumbers, [&](const char* key) { return fields.positive(key, 0); });
+  take(kFlags, [&](const char* key) { return fields.flag(key, false); });
+  take(kLists, [&](const char* key) { return fields.integers(key); });
+  fields.allow_keys(known);
+  if (fields.has("rope_scaling"))
+    config.rope_scaling = rope_scaling_from(fields.object("rope_scaling"), config.context);
   return completed_from(config, source);
 }
 

@@ -39,11 +39,8 @@ constexpr std::array kTypes{TypeName{DType::f32, "F32"},      TypeName{DType::bf
 std::string_view type_name(DType dtype) { return std::ranges::find(kTypes, dtype, &TypeName::dtype)->name; }
 
 std::vector<int64_t> whole_numbers(const Fields& tensor, const std::string& key) {
-  const auto is_whole = [](const Json& n) { return n.is_number_integer() && n.get<int64_t>() >= 0; };
-  if (!tensor.has(key) || !tensor.json()[key].is_array() || !std::ranges::all_of(tensor.json()[key], is_whole)) {
-    refuse("{}: \"{}\" is not a list of whole numbers; download or copy the file again", tensor.source(), key);
-  }
-  return tensor.json()[key].get<std::vector<int64_t>>();
+  if (!tensor.has(key)) refuse("{} lacks \"{}\"; download or copy the file again", tensor.source(), key);
+  return tensor.integers(key);
 }
 
 Shape shape_of(const Fields& tensor) {

@@ -13,6 +13,13 @@ namespace {
 
 std::string shown(const Json& value) { return dump_json(value).substr(0, 80); }
 
+bool is_whole(const Json& value) { return value.is_number_integer() && value.get<int64_t>() >= 0; }
+
+bool is_positive(const Json& value) {
+  using Float = std::numeric_limits<float>;
+  return value.is_number() && value.get<double>() >= Float::min() && value.get<double>() <= Float::max();
+}
+
 }  // namespace
 
 Fields::Fields(const Json& object, std::string source) : object_(object), source_(std::move(source)) {
@@ -33,7 +40,7 @@ void Fields::refuse_value(const std::string& key, std::string_view expected) con
 int64_t Fields::integer(const std::string& key, std::optional<int64_t> fallback) const {
   if (fallback && !has(key)) return *fallback;
   const Json& value = required(key);
-  if (!value.is_number_integer() || value.get<int64_t>() < 0) refuse_value(key, "a whole number");
+  if (!is_whole(value)) refuse_value(key, "a whole number");
   return value.get<int64_t>();
 }
 
@@ -45,11 +52,8 @@ int64_t Fields::count(const std::string& key, std::optional<int64_t> fallback) c
 
 double Fields::positive(const std::string& key, std::optional<double> fallback) const {
   if (fallback && !has(key)) return *fallback;
-  using Float = std::numeric_limits<float>;
   const Json& value = required(key);
-  if (!value.is_number() || value.get<double>() < Float::min() || value.get<double>() > Float::max()) {
-    refuse_value(key, "a positive number that fits fp32");
-  }
+  if (!is_positive(value)) refuse_value(key, "a positive number that fits fp32");
   return value.get<double>();
 }
 
@@ -66,6 +70,28 @@ std::string Fields::text(const std::string& key, std::optional<std::string> fall
 }
 
 Fields Fields::object(const std::string& key) const { return {required(key), fmt::format("{}: \"{}\"", source_, key)}; }
+
+std::vector<int64_t> Fields::integers(const std::string& key) const {
+  if (!has(key)) return {};
+  const Json& list = object_[key];
+  if (!list.is_array() || !std::ranges::all_of(list, is_whole)) refuse_value(key, "a list of whole numbers");
+  return list.get<std::vector<int64_t>>();
+}
+
+std::vector<double> Fields::positives(const std::string& key) const {
+  if (!has(key)) return {};
+  const Json& list = object_[key];
+  if (!list.is_array() || !std::ranges::all_of(list, is_positive)) refuse_value(key, "a list of positive numbers");
+  return list.get<std::vector<double>>();
+}
+
+void Fields::allow_keys(const std::vector<std::string_view>& keys) const {
+  for (const auto& item : object_.items()) {
+    if (std::ranges::count(keys, item.key()) > 0 || item.value().is_null()) continue;
+    refuse("{} has the key \"{}\", which lmsmith does not know; use a newer lmsmith, or mend the file", source_,
+           item.key());
+  }
+}
 
 void Fields::allow_only(const std::string& key, std::initializer_list<std::string_view> values) const {
   if (!has(key)) return;

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "io/json.h"
 
@@ -26,9 +27,13 @@ class Fields {
   bool flag(const std::string& key, bool fallback) const;
   std::string text(const std::string& key, std::optional<std::string> fallback = {}) const;
   Fields object(const std::string& key) const;
+  std::vector<int64_t> integers(const std::string& key) const;  // of `integer`; empty if absent
+  std::vector<double> positives(const std::string& key) const;
 
   // For a setting of which only some values are implemented: it must be absent or one of these JSON texts.
   void allow_only(const std::string& key, std::initializer_list<std::string_view> values) const;
+  // For an object in which every key matters: any other is refused.
+  void allow_keys(const std::vector<std::string_view>& keys) const;
 
  private:
   const Json& required(const std::string& key) const;

@@ -16,6 +16,7 @@ struct Preset {
   std::string_view name;
   ModelConfig config;
   std::string_view tokenizer = "bytes";  // unless the run names another
+  bool keeps_vocab = true;               // where the tokenizer has fewer ids
 };
 
 struct TrainingDefaults {
@@ -27,11 +28,12 @@ struct HfArchitecture {
   std::string_view model_type, class_name;
   ModelConfig (*read_config)(const Fields&);  // its fallbacks are Transformers', which may leave out a default
   Json (*write_config)(const ModelConfig&);
-  std::string_view body_prefix;  // before every name but the head's; a model saved without its head has none
-  Layout layout;
-  std::vector<std::string_view> buffers;  // the ends of the names of stored tensors that are not weights
-  bool (*expresses)(const ModelConfig&) = [](const ModelConfig&) { return true; };
+  Layout (*layout)(const ModelConfig&);
   bool reads_window = false;  // `read_config` honours "sliding_window"
+  bool (*expresses)(const ModelConfig&) = [](const ModelConfig&) { return true; };
+  std::string_view body_prefix = "model.";  // before every name but the head's; a model saved without its head has none
+  std::string_view head = "lm_head.weight";
+  std::vector<std::string_view> buffers{".inv_freq"};  // the ends of the names of stored tensors that are not weights
 };
 
 // What a GGUF file holds for one architecture alone: keys, without its name before them, and fp32 tensors.
@@ -41,16 +43,16 @@ struct GgufExtras {
     std::vector<int64_t> shape;
     std::vector<float> values;  // zeros, if empty
   };
-  std::vector<std::pair<std::string, std::variant<int64_t, double>>> keys;
+  std::vector<std::pair<std::string, std::variant<int64_t, double, bool, std::string_view>>> keys;
   std::vector<Constant> tensors;
 };
 
 struct GgufArchitecture {
   std::string_view name;
   GgufExtras (*extras)(const ModelConfig&);
-  Layout layout{"blk."};          // our parameters have GGUF's names, so it lists only those that GGUF splits
-  bool interleaved_rope = false;  // it pairs channels (2j, 2j + 1), where we pair (j, j + size / 2)
+  Layout (*layout)(const ModelConfig&) = [](const ModelConfig&) { return Layout{"blk."}; };  // we use GGUF's names
   bool (*expresses)(const ModelConfig&) = [](const ModelConfig&) { return true; };
+  bool has_windows = false;  // else a file is good only for texts that fit in the model's window
 };
 
 struct Family {

@@ -1,5 +1,7 @@
 #include "models/layers.h"
 
+#include <cmath>
+
 #include "core/portable.h"
 #include "ops/matmul.h"
 #include "ops/norm.h"
@@ -30,7 +32,8 @@ Tensor Layers::linear(const std::string& name, const Tensor& x, int64_t outputs,
   Parameter matrix{name + ".weight", outputs, x.cols, Role::matrix, options.init, options.parts};
   matrix.ternary = config_.ternary;
   const Tensor weight = parameter(std::move(matrix));
-  const Tensor bias = options.bias ? vector(name + ".bias", outputs, Init::constant(0)) : Tensor{};
+  const Tensor bias =
+      options.bias ? parameter({name + ".bias", 1, outputs, Role::vector, Init::constant(0), options.parts}) : Tensor{};
   return lmsmith::linear(recorder_, config_.ternary ? quantise_rows(recorder_, x) : x, weight, bias);
 }
 
@@ -51,9 +54,19 @@ Tensor Layers::qkv(const Tensor& x, LinearOptions options) const {
   return linear("attn_qkv", x, h.columns(), options);
 }
 
-Tensor Layers::rotary(const Tensor& qkv, const HeadNorm& norm) const {
-  const std::vector<double> frequencies = rope_frequencies(config_.rope_base, config_.head_size, config_.rope_scaling);
-  return lmsmith::rotary(recorder_, qkv, heads(), frequencies, norm);
+// A pair that is not to rotate has a frequency of 0. Factors on the scores are put on both queries and keys here.
+Tensor Layers::rotary(const Tensor& qkv, const HeadNorm& norm, bool has_window) const {
+  const ModelConfig& c = config_;
+  const bool local = has_window && c.window_rope_base > 0;
+  const std::optional<RopeScaling> scaling = local ? std::nullopt : c.rope_scaling;
+  std::vector<double> frequencies =
+      rope_frequencies(local ? c.window_rope_base : c.rope_base, c.rotated_channels(), scaling);
+  const double ratio = c.query_scalar > 0 ? static_cast<double>(c.head_size) / static_cast<double>(c.query_scalar) : 1;
+  const double scale = std::pow(ratio, 0.25);
+  std::vector<double> scales(frequencies.size(), scale * (scaling ? scaling->attention_factor : 1));
+  frequencies.resize(c.head_size / 2, 0);
+  scales.resize(c.head_size / 2, scale);
+  return lmsmith::rotary(recorder_, qkv, heads(), frequencies, norm, scales);
 }
 
 Tensor Layers::residual(const Tensor& x, const Tensor& branch) const {

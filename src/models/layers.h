@@ -39,7 +39,7 @@ class Layers {
 
   Heads heads() const { return {config_.heads, config_.kv_heads, config_.head_size}; }
   Tensor qkv(const Tensor& x, LinearOptions options) const;
-  Tensor rotary(const Tensor& qkv, const HeadNorm& norm) const;
+  Tensor rotary(const Tensor& qkv, const HeadNorm& norm, bool has_window = false) const;
 
   // x + dropout(branch)
   Tensor residual(const Tensor& x, const Tensor& branch) const;

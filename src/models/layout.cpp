@@ -20,15 +20,17 @@ std::vector<Piece> pieces_of(const Parameter& parameter, const Layout& layout) {
 
   const auto listed = std::ranges::find(layout.renamings, layer, &Renaming::ours);
   const Renaming renaming = listed != layout.renamings.end() ? *listed : Renaming{layer, {layer}};
+  const std::vector<int64_t> whole = parameter.shape();
+  const bool is_vector = whole.size() == 1;
   std::vector<Piece> pieces;
   int64_t first = 0;
   for (const std::string_view name : renaming.theirs) {
-    const int64_t rows = renaming.theirs.size() == 1 ? parameter.rows : parameter.parts.at(pieces.size());
-    Piece piece{fmt::format("{}{}{}", prefix, name, suffix), first, rows, parameter.cols, parameter.shape()};
-    if (piece.shape.size() == 2) {
-      piece.transposed = renaming.arrangement == Arrangement::transposed;
-      piece.shape = piece.transposed ? std::vector{piece.cols, rows} : std::vector{rows, piece.cols};
-    }
+    const int64_t rows = renaming.theirs.size() == 1 ? whole.front() : parameter.parts.at(pieces.size());
+    Piece piece{fmt::format("{}{}{}", prefix, name, suffix), first, rows, is_vector ? 1 : parameter.cols, {rows}};
+    piece.transposed = !is_vector && renaming.arrangement == Arrangement::transposed;
+    if (!is_vector) piece.shape.insert(piece.transposed ? piece.shape.begin() : piece.shape.end(), piece.cols);
+    if (layer == "attn_qkv") piece.order = layout.qkv_order;
+    if (layer.ends_with("_norm") && suffix == ".weight") piece.offset = layout.gain_offset;
     first += piece.size();
     pieces.push_back(std::move(piece));
   }

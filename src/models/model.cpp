@@ -17,7 +17,6 @@ namespace {
 
 constexpr int64_t kUsualHeadSize = 64;
 constexpr int64_t kLargestDimension = int64_t{1} << 24;
-constexpr int64_t kMostLayers = 1024;
 
 void check_range(std::string_view what, int64_t value, int64_t least, int64_t most) {
   if (value < least || value > most) refuse("{} is {}; use a value from {} to {}", what, value, least, most);
@@ -55,6 +54,21 @@ void complete_heads(ModelConfig& c, bool rope) {
   }
 }
 
+void check_positions(const ModelConfig& c) {
+  for (const std::vector<int64_t>* list : {&c.windows, &c.rope_layers}) {
+    if (!list->empty()) check_range("the length of a list of layers", std::ssize(*list), c.layers, c.layers);
+  }
+  if (std::ranges::any_of(c.windows, [&](int64_t window) { return window != 0 && window != c.window(); }))
+    refuse("the layers have windows of several lengths; use one");
+  if (c.rope_size > c.head_size || c.rope_size % 2 != 0)
+    refuse("{} channels of a head of {} cannot rotate in pairs; use an even part", c.rope_size, c.head_size);
+  if (!c.rope_scaling || c.rope_scaling->kind != RopeScaling::Kind::longrope) return;
+  check_range("the context under LongRoPE", c.context, 1, c.rope_scaling->original_context);
+  const int64_t pairs = c.rotated_channels() / 2;
+  for (const std::vector<double>* factors : {&c.rope_scaling->short_factors, &c.rope_scaling->long_factors})
+    check_range("the number of LongRoPE's factors", std::ssize(*factors), pairs, pairs);
+}
+
 }  // namespace
 
 const std::vector<Family>& families() {
@@ -83,6 +97,8 @@ const Preset* preset_named(std::string_view name) {
 
 bool ModelConfig::recurrent() const { return family_named(family).recurrent; }
 
+int64_t ModelConfig::window() const { return windows.empty() ? 0 : std::ranges::max(windows); }
+
 ModelConfig named_model(std::string_view name) {
   const Preset* preset = preset_named(name);
   return preset != nullptr ? preset->config : ModelConfig{.family = std::string(family_named(name).name)};
@@ -109,6 +125,7 @@ ModelConfig completed(ModelConfig c) {
   if (c.hidden == 0) c.hidden = 4 * c.width;
   if (c.norm_epsilon == 0) c.norm_epsilon = 1e-5;
   if (family.rope && c.rope_base == 0) c.rope_base = 10000;
+  check_positions(c);
   return c;
 }
 

@@ -108,6 +108,44 @@ TEST(ModelFolder, EveryFamilyComesBackBitForBit) {
   }
 }
 
+TEST(ModelFolder, PublishedSettingsComeBackFromOursAndFromHuggingFaces) {
+  const auto with = [](const char* family, const std::function<void(ModelConfig&)>& change) {
+    ModelConfig config = tiny(family);
+    change(config);
+    return config;
+  };
+  RopeScaling longrope{.factor = 4, .original_context = 6, .kind = RopeScaling::Kind::longrope};
+  longrope.attention_factor = longrope.usual_attention_factor();
+  longrope.short_factors = longrope.long_factors = {1.5};
+  const ModelConfig configs[] = {
+      tiny("olmo2"),
+      with("llama", [](ModelConfig& c) { c.rope_scaling = RopeScaling{4, 2, 16, 3, RopeScaling::Kind::yarn, 1.25}; }),
+      with("qwen2",
+           [](ModelConfig& c) {
+             c.windows = {3, 0};
+           }),
+      with("mistral",
+           [](ModelConfig& c) {
+             c.windows = {3, 3};
+           }),
+      with("smollm3",
+           [](ModelConfig& c) {
+             c.rope_layers = {0, 1};
+           }),
+      with("phi3", [&](ModelConfig& c) { std::tie(c.rope_size, c.rope_scaling) = std::pair(2, longrope); }),
+      with("gptneox",
+           [](ModelConfig& c) { std::tie(c.rope_size, c.sequential, c.tanh_gelu) = std::tuple(2, true, true); }),
+      with("gemma3", [](ModelConfig& c) { std::tie(c.query_scalar, c.window_rope_base) = std::pair(9, 50.0); })};
+  for (const ModelConfig& config : configs) {
+    const TempFolder folder;
+    save_model(folder.path(), model_of(config));
+    export_model(load_model(folder.path().string()), "hf", {folder / "hf"}, DType::f32);
+    const Model loaded = load_model((folder / "hf").string());
+    EXPECT_EQ(loaded.config, config) << config.family;
+    EXPECT_THAT(all_values(loaded), testing::Pointwise(testing::FloatNear(5e-7), all_values(model_of(config))));
+  }
+}
+
 TEST(ModelFolder, HoldsOnlyFiniteWeights) {
   const TempFolder folder;
   Model model = model_of(tiny("gpt2"));
@@ -194,9 +232,19 @@ TEST(HuggingFace, RefusesAnotherModelByName) {
   const struct {
     const char *family, *from, *to, *says;
   } cases[] = {
-      {"llama", R"("rope_scaling": null)", R"("rope_scaling": {"rope_type": "yarn", "factor": 4})", "yarn"},
-      {"llama", R"("rope_scaling": null)", R"("rope_scaling": {"type": "linear", "factor": 4})", "linear"},
-      {"llama", R"("rope_scaling": null)", R"("rope_parameters": {"rope_type": "dynamic"})", "dynamic"},
+      {"llama", R"("rope_scaling": null)", R"("rope_scaling": {"rope_type": "proportional"})", "proportional"},
+      {"llama", R"("rope_scaling": null)", R"("rope_scaling": {"type": "linear", "factor": 4, "alpha": 2})", "alpha"},
+      {"llama", R"("rope_scaling": null)", R"("rope_parameters": {"rope_type": "dynamic"})", "factor"},
+      {"llama", R"("rope_scaling": null)", R"("partial_rotary_factor": 0.5)", "partial_rotary_factor"},
+      {"phi3", R"("rope_scaling": null)", R"("rope_scaling": {"type": "su", "short_factor": [1]})", "factors"},
+      {"phi3", R"("partial_rotary_factor": 1.0)", R"("partial_rotary_factor": 0.75)", "pairs"},
+      {"mistral", R"("rope_scaling": null)", R"("layer_types": ["sliding_attention", "full_attention"])",
+       "layer_types"},
+      {"olmo2", R"("rope_scaling": null)", R"("sliding_window": 2)", "sliding_window"},
+      {"smollm3", R"("num_hidden_layers": 2)", R"("num_hidden_layers": 999999999999)", "cannot build"},
+      {"gptneox", R"("gelu")", R"("relu")", "relu"},
+      {"gemma3", R"("rope_scaling": null)", R"("final_logit_softcapping": 30)", "final_logit_softcapping"},
+      {"gemma3", R"("rope_scaling": null)", R"("use_bidirectional_attention": true)", "bidirectional"},
       {"llama", R"("rope_scaling": null)", R"("attention_bias": true)", "attention_bias"},
       {"llama", R"("rope_scaling": null)", R"("quantization_config": {"bits": 4})", "quantization_config"},
       {"llama", R"("rope_scaling": null)", R"("sliding_window": 5)", "sliding_window"},
@@ -249,7 +297,7 @@ TEST(LoadModel, SkipsNeitherAnAdapterNorAnUnknownSetting) {
   EXPECT_THAT(loading(folder / "hf"), Refuses("adapter_config.json"));
   save_model(folder.path(), model_of(tiny("gpt2")));
   replace_in(folder / "config.json", "{", R"({"experts": 8,)");
-  EXPECT_THAT(loading(folder.path()), Refuses("experts", "newer"));
+  EXPECT_THAT(loading(folder.path()), Refuses("experts", "newer lmsmith"));
 }
 
 TEST(HuggingFace, ReadsShardsWithOrWithoutThePrefix) {

@@ -26,3 +26,8 @@ def gpt2_folder():
 @pytest.fixture(scope="session")
 def smollm_folder():
     return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=MODEL_FILES))
+
+
+@pytest.fixture(scope="session")
+def pythia_folder():
+    return Path(snapshot_download("EleutherAI/pythia-70m", allow_patterns=MODEL_FILES))

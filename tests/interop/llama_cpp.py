@@ -45,8 +45,11 @@ class Server:
     def ids(self, text):
         return self.ask("/tokenize", content=text, add_special=True)["tokens"]
 
-    def greedy(self, prompt, count):
-        answer = self.ask("/completion", prompt=prompt, n_predict=count, temperature=0, return_tokens=True)
+    def greedy(self, prompt, count, banned=()):
+        bias = [[token, False] for token in banned]
+        answer = self.ask(
+            "/completion", prompt=prompt, n_predict=count, temperature=0, return_tokens=True, logit_bias=bias
+        )
         return {"ids": answer["tokens"], "text": answer["content"]}
 
     def reply(self, messages):

@@ -54,9 +54,9 @@ def transformers_model(folder):
     return model.eval()
 
 
-def transformers_greedy(model, ids, count):
+def transformers_greedy(model, ids, count, **options):
     with torch.no_grad():
-        made = model.generate(torch.tensor([ids]), max_new_tokens=count, do_sample=False, pad_token_id=0)
+        made = model.generate(torch.tensor([ids]), max_new_tokens=count, do_sample=False, pad_token_id=0, **options)
     return made[0, len(ids) :].tolist()
 
 
@@ -70,6 +70,10 @@ def assert_same_logits_and_gradients(ours, theirs, ids, scratch):
     loss.backward()
     assert (outputs["logits"] - logits).abs().max() < 1e-3
     assert (outputs["loss"] - loss).abs() < 1e-4
+    if "embed_out.weight" in gradients:  # GPT-NeoX's, which Transformers renames on loading
+        gradients["lm_head.weight"] = gradients.pop("embed_out.weight")
+    if theirs.config.model_type == "gemma3_text":  # its export takes 1 from each norm's weights
+        gradients |= {name: value + 1 for name, value in gradients.items() if name.endswith("norm.weight")}
     assert gradients.keys() == dict(theirs.named_parameters()).keys()
     for name, parameter in theirs.named_parameters():
         assert (gradients[name] - parameter.grad).norm() < 1e-3 * parameter.grad.norm(), name

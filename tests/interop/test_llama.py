@@ -1,9 +1,8 @@
-"""Llama and Qwen3 models that Transformers made, and SmolLM2."""
+"""SmolLM2, and models that are tuned to chat."""
 
 import json
 
 import llama_cpp
-import pytest
 import torch
 from referees import (
     CORIOLANUS,
@@ -16,54 +15,9 @@ from referees import (
     transformers_model,
 )
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
-SHAPE = {
-    "vocab_size": 256,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "max_position_embeddings": 256,
-}
-LLAMA3 = {
-    "rope_type": "llama3",
-    "rope_theta": 1e6,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-MODELS = {
-    "grouped": ("llama", {"num_key_value_heads": 2}),
-    "tied-with-wide-heads": ("llama", {"num_key_value_heads": 1, "head_dim": 32, "tie_word_embeddings": True}),
-    "llama3-scaling": ("llama", {"num_key_value_heads": 4, "rope_parameters": LLAMA3}),
-    "qwen3": ("qwen3", {"num_key_value_heads": 2, "head_dim": 24}),
-}
 PROMPT = CORIOLANUS.read_text()[:100]
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_a_random_model_in_and_out(name, tmp_path):
-    torch.manual_seed(1)
-    family, settings = MODELS[name]
-    theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SHAPE, **settings)).eval()
-    for parameter in theirs.parameters():
-        # Large enough for attention to be sharp, so that a wrong rotation shows.
-        parameter.data += 0.2 * torch.randn_like(parameter)
-    folder = tmp_path / "theirs"
-    theirs.save_pretrained(folder, max_shard_size="100KB")
-    assert (folder / "model.safetensors.index.json").exists()
-    ids = list(PROMPT.encode())
-    assert_same_logits_and_gradients(folder, theirs, ids, tmp_path / "dump")
-
-    expected = theirs(torch.tensor([ids])).logits[0].detach()
-    back = transformers_model(export(folder, "hf", tmp_path / "back"))
-    assert back.config.rope_parameters == theirs.config.rope_parameters
-    assert torch.equal(back(torch.tensor([ids])).logits[0], expected)
-    for dtype, tolerance in ("fp32", 1e-3), ("fp16", 0.05), ("bf16", 0.4):
-        gguf = export(folder, "gguf", tmp_path / "model.gguf", dtype)
-        assert (llama_cpp.logits(gguf, PROMPT) - expected[-1]).abs().max() < tolerance, dtype
 
 
 def test_smollm_in_transformers(smollm_folder, tmp_path):

@@ -338,6 +338,12 @@ std::vector<Case> make_cases() {
       for_gpu(attention_case(36, 192, {4, 4, 64})),  // more jobs than twice the multiprocessors
       for_gpu(attention_case(2, 256, {4, 2, 128})),
       for_cpu(packed(attention_case(4, 70, {4, 2, 16}), {70, 1, 0, 33})),
+      attention_case(2, 9, {2, 1, 10, 1}),
+      attention_case(2, 150, {2, 1, 8, 5}),
+      attention_case(1, 256, {2, 1, 64, 70}),
+      for_gpu(attention_case(2, 384, {4, 1, 256, 128})),
+      decoding(attention_case(1, 3, {2, 1, 16, 2})),
+      decoding(attention_case(1, 150, {2, 1, 10, 37})),
       decoding(attention_case(1, 1, {4, 2, 64})),
       decoding(attention_case(1, 150, {3, 3, 10})),
 
@@ -410,6 +416,9 @@ std::vector<Case> make_cases() {
       whole_model(small_gpt2, 2, 48),
       whole_model(small_llama, 2, 48),
       whole_model(small_rwkvx, 2, 48),
+      whole_model({.family = "gemma3", .layers = 2, .width = 32, .vocab = 100, .heads = 2, .windows = {9, 0}}, 2, 16),
+      whole_model({.family = "olmo2", .layers = 1, .width = 32, .vocab = 100, .heads = 2, .kv_heads = 1}, 2, 16),
+      whole_model({.family = "gptneox", .layers = 1, .width = 32, .vocab = 100, .heads = 2, .rope_size = 4}, 2, 16),
       for_gpu(whole_model(small_gpt2, 3, 192)),
       freezing(whole_model(small_gpt2, 2, 64), {"token_embd*", "blk.0.*.weight", "*norm*"}),
       freezing(whole_model(small_llama, 2, 48), {"token_embd*", "blk.0.*", "*norm*", "output*"}),

@@ -1,34 +1,99 @@
 // GPT-2 (Radford et al., 2019).
 #include "models/gpt2/gpt2.h"
 
-#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "core/fail.h"
+#include "models/family.h"
+#include "models/transformer.h"
 
 namespace lmsmith {
 namespace {
 
-Tensor gpt2_block(const Layers& net, Tensor x) {
-  const ModelConfig& c = net.config();
-  const LinearOptions inward{.init = Init::normal(kDeviation), .bias = true};
-  const LinearOptions outward{.init = Init::normal(kDeviation / std::sqrt(2 * c.layers)), .bias = true};
-
-  const Tensor attended = attention(net, net.qkv(net.layer_norm("attn_norm", x), inward), net.heads());
-  x = net.residual(x, net.linear("attn_output", attended, c.width, outward));
-
-  const Tensor up = net.linear("ffn_up", net.layer_norm("ffn_norm", x), c.hidden, inward);
-  return net.residual(x, net.linear("ffn_down", activate(net, Activation::gelu, up), c.width, outward));
+Head gpt2(const Layers& net) {
+  return transformer(net, {.activation = Activation::gelu,
+                           .layer_norm = true,
+                           .qkv_bias = true,
+                           .other_biases = true,
+                           .learned_positions = true});
 }
+
+void complete_gpt2(ModelConfig& c) {
+  if (c.kv_heads != c.heads)
+    refuse("gpt2 has as many key heads as query heads; drop --kv-heads {} or use --model llama", c.kv_heads);
+  c.tied = true;
+}
+
+// Transformers takes the names that other architectures use too, and lets them win.
+ModelConfig read_gpt2(const Fields& json) {
+  json.allow_only("activation_function", {R"("gelu_new")", R"("gelu_pytorch_tanh")", R"("gelu_fast")"});
+  json.allow_only("scale_attn_weights", {"true"});
+  json.allow_only("scale_attn_by_inverse_layer_idx", {"false"});
+  json.allow_only("add_cross_attention", {"false"});
+  json.allow_only("tie_word_embeddings", {"true"});
+  return {.family = "gpt2",
+          .layers = json.count("num_hidden_layers", json.count("n_layer", 12)),
+          .width = json.count("hidden_size", json.count("n_embd", 768)),
+          .vocab = json.count("vocab_size", 50257),
+          .context = json.count("max_position_embeddings", json.count("n_positions", json.count("n_ctx", 1024))),
+          .heads = json.count("num_attention_heads", json.count("n_head", 12)),
+          .hidden = json.count("n_inner", 0),
+          .norm_epsilon = json.positive("layer_norm_epsilon", 1e-5)};
+}
+
+Json write_gpt2(const ModelConfig& c) {
+  return {{"n_layer", c.layers},
+          {"n_embd", c.width},
+          {"n_positions", c.context},
+          {"n_head", c.heads},
+          {"n_inner", c.hidden},
+          {"layer_norm_epsilon", c.norm_epsilon},
+          {"activation_function", "gelu_new"},
+          {"attn_pdrop", 0.0},
+          {"embd_pdrop", 0.0},
+          {"resid_pdrop", 0.0}};
+}
+
+Layout gpt2_layout(const ModelConfig& /*config*/) {
+  return {"h.",
+          {{"token_embd", {"wte"}},
+           {"position_embd", {"wpe"}},
+           {"attn_norm", {"ln_1"}},
+           {"attn_qkv", {"attn.c_attn"}, Arrangement::transposed},
+           {"attn_output", {"attn.c_proj"}, Arrangement::transposed},
+           {"ffn_norm", {"ln_2"}},
+           {"ffn_up", {"mlp.c_fc"}, Arrangement::transposed},
+           {"ffn_down", {"mlp.c_proj"}, Arrangement::transposed},
+           {"output_norm", {"ln_f"}}}};
+}
+
+GgufExtras gpt2_gguf(const ModelConfig& c) { return {{{"attention.layer_norm_epsilon", c.norm_epsilon}}}; }
 
 }  // namespace
 
-Head gpt2(const Layers& net) {
-  const ModelConfig& c = net.config();
-  const Init init = Init::normal(kDeviation);
-  const Tensor tokens = net.vocabulary_table("token_embd", Role::embedding, init);
-  const Tensor positions = net.parameter({"position_embd.weight", c.context, c.width, Role::embedding, init});
+ModelConfig gpt2_shape(int64_t layers, int64_t width, int64_t vocab, int64_t context, int64_t heads) {
+  return {"gpt2", layers, width, vocab, context, heads};
+}
 
-  Tensor x = dropout(net, embed(net, tokens, positions));
-  for (int64_t layer = 0; layer < c.layers; ++layer) x = gpt2_block(net.block(layer), x);
-  return {net.layer_norm("output_norm", x), tokens, {.vocab = c.vocab}};
+Family gpt2_family() {
+  const HfArchitecture hf{.model_type = "gpt2",
+                          .class_name = "GPT2LMHeadModel",
+                          .read_config = read_gpt2,
+                          .write_config = write_gpt2,
+                          .layout = gpt2_layout,
+                          .body_prefix = "transformer.",
+                          .buffers = {".attn.bias", ".attn.masked_bias"}};
+  return {.name = "gpt2",
+          .forward = gpt2,
+          .complete = complete_gpt2,
+          .takes_tied = true,
+          .training = {.muon = false},
+          .presets = {{"gpt2-124m", gpt2_shape(12, 768), "gpt2", false},
+                      {"gpt2-355m", gpt2_shape(24, 1024), "gpt2", false},
+                      {"gpt2-774m", gpt2_shape(36, 1280), "gpt2", false},
+                      {"gpt2-1558m", gpt2_shape(48, 1600), "gpt2", false}},
+          .hf = {hf},
+          .gguf = {{"gpt2", gpt2_gguf}}};
 }
 
 }  // namespace lmsmith

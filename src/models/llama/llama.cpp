@@ -1,45 +1,52 @@
-// Llama (Touvron et al., 2023), and with QK-norm Qwen3.
-#include "models/llama/llama.h"
-
-#include <cmath>
+// Llama 1 to 3 (Touvron et al., 2023), and with QK-norm Qwen3 (Yang et al., 2025).
+#include "models/transformer_formats.h"
 
 namespace lmsmith {
 namespace {
 
-HeadNorm head_norm(const Layers& net) {
-  const ModelConfig& c = net.config();
-  if (!c.qk_norm) return {};
-  return {.enabled = true,
-          .epsilon = static_cast<float>(c.norm_epsilon),
-          .query_gain = net.vector("attn_q_norm.weight", c.head_size, Init::constant(1)),
-          .key_gain = net.vector("attn_k_norm.weight", c.head_size, Init::constant(1))};
+Head llama(const Layers& net) {
+  return transformer(net, {.qk_norm = net.config().qk_norm ? QkNorm::each_head : QkNorm::none});
 }
 
-Tensor llama_block(const Layers& net, Tensor x) {
-  const ModelConfig& c = net.config();
-  const Init inward = Init::normal(kDeviation);
-  const LinearOptions outward{.init = Init::normal(kDeviation / std::sqrt(2 * c.layers))};
+ModelConfig read_llama(const Fields& json) {
+  return read_llama_keys(json, {.family = "llama", .context = 2048, .norm_epsilon = 1e-6});
+}
 
-  const Tensor qkv = net.qkv(net.rms_norm("attn_norm", x), {.init = inward});
-  const Tensor attended = attention(net, net.rotary(qkv, head_norm(net)), net.heads());
-  x = net.residual(x, net.linear("attn_output", attended, c.width, outward));
+ModelConfig read_qwen3(const Fields& json) {
+  ModelConfig c = read_llama_keys(
+      json, {.family = "llama", .context = 32768, .head_size = 128, .norm_epsilon = 1e-6, .qk_norm = true});
+  read_optional_windows(json, c);
+  return c;
+}
 
-  const Tensor gate_up = net.linear("ffn_gate_up", net.rms_norm("ffn_norm", x), 2 * c.hidden,
-                                    {.init = inward, .parts = {c.hidden, c.hidden}});
-  return net.residual(x, net.linear("ffn_down", activate(net, Activation::swiglu, gate_up), c.width, outward));
+// Each has the context that its model was first trained with.
+ModelConfig llama3_shape(int64_t layers, int64_t width, int64_t hidden, bool tied) {
+  return {"llama", layers, width, 128256, 8192, 32, 8, 0, hidden, 1e-5, tied, false, 5e5};
+}
+ModelConfig qwen3_shape(int64_t layers, int64_t width, int64_t heads, bool tied) {
+  return {"llama", layers, width, 151936, 4096, heads, 8, 128, 3 * width, 1e-6, tied, true, 1e6};
 }
 
 }  // namespace
 
-Head llama(const Layers& net) {
-  const ModelConfig& c = net.config();
-  const Tensor tokens = net.vocabulary_table("token_embd", Role::embedding, Init::normal(kDeviation));
-
-  Tensor x = dropout(net, embed(net, tokens));
-  for (int64_t layer = 0; layer < c.layers; ++layer) x = llama_block(net.block(layer), x);
-  x = net.rms_norm("output_norm", x);
-  return {
-      x, c.tied ? tokens : net.vocabulary_table("output", Role::head, Init::normal(kDeviation)), {.vocab = c.vocab}};
+Family llama_family() {
+  return {.name = "llama",
+          .forward = llama,
+          .complete = complete_gated_mlp,
+          .rope = true,
+          .takes_qk_norm = true,
+          .takes_tied = true,
+          .presets = {{"llama3-1b", llama3_shape(16, 2048, 8192, true)},
+                      {"llama3-8b", llama3_shape(32, 4096, 14336, false)},
+                      {"qwen3-0.6b", qwen3_shape(28, 1024, 16, true)},
+                      {"qwen3-1.7b", qwen3_shape(28, 2048, 16, true)},
+                      {"qwen3-8b", qwen3_shape(36, 4096, 32, false)}},
+          .hf = {{"llama", "LlamaForCausalLM", read_llama, write_llama_keys, llama_layout_of, false,
+                  [](const ModelConfig& c) { return !c.qk_norm; }},
+                 {"qwen3", "Qwen3ForCausalLM", read_qwen3, write_with_optional_windows, llama_layout_of, true}},
+          .gguf = {llama_gguf(), {"qwen3", llama_gguf_keys, unstacked_gguf_layout, [](const ModelConfig& c) {
+                                    return c.qk_norm && has_gguf_rope(c);
+                                  }}}};
 }
 
 }  // namespace lmsmith

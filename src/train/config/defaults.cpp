@@ -108,22 +108,24 @@ void choose_length(TrainOptions& o, const ModelConfig& model, const Situation& s
 
 ModelConfig choose_model(const TrainOptions& options, const Situation& situation) {
   ModelConfig model = options.model ? named_model(*options.model) : default_model();
-  model.vocab = options.vocab.value_or(situation.vocab);
+  const Preset* preset = preset_named(options.model.value_or(""));
+  if (preset == nullptr || !preset->keeps_vocab) model.vocab = 0;
+  model.vocab = options.vocab.value_or(std::max(situation.vocab, model.vocab));
   Size size = size_for(situation);
   if (options.layers) size = size_near(&Size::layers, *options.layers);
   if (options.width) size = size_near(&Size::width, *options.width);
   if (model.layers > 0) size = {model.layers, model.width, model.context};
 
   model.layers = options.layers.value_or(size.layers);
-  model.heads = options.heads.value_or(0);
+  model.heads = options.heads.value_or(model.heads);
   model.width =
       options.width.value_or(model.width > 0 ? model.width : round_up(size.width, 2 * options.heads.value_or(1)));
   model.context = options.seq.value_or(model.context > 0 ? model.context : length_for(size.seq, situation));
-  model.kv_heads = options.kv_heads.value_or(0);
-  model.hidden = options.hidden.value_or(0);
+  model.kv_heads = options.kv_heads.value_or(model.kv_heads);
+  model.hidden = options.hidden.value_or(model.hidden);
   model.qk_norm = options.qk_norm.value_or(model.qk_norm);
   model.ternary = options.ternary.value_or(false);
-  model.tied = options.tied.value_or(false);
+  model.tied = options.tied.value_or(model.tied);
   return completed(model);
 }
 

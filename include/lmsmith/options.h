@@ -50,6 +50,7 @@ struct TrainOptions {
   Number lr, final_lr_frac, weight_decay, beta1, beta2, clip, dropout;
   Number embedding_lr_scale, head_lr_scale, vector_lr_scale;
   Count warmup, seed;
+  Paths freeze;  // globs over the names of parameters
 
   Text out;
   Count val_every, val_tokens, save_every, keep, sample_every, stop_after;

@@ -43,6 +43,7 @@ void show_plan(const Launch& launch, bool json) {
   const StepLayout& layout = program.layout;
   const int64_t peak = peak_bytes(program, launch.budget);
   print_json({{"parameters", layout.parameters.count()},
+              {"trainable_parameters", layout.parameters.trainable_count()},
               {"ranks", layout.config.sharing.ranks},
               {"micro_batch", layout.strategy.micro_batch},
               {"head_chunk", layout.strategy.head_chunk},

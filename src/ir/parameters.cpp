@@ -66,6 +66,12 @@ int64_t Parameters::count() const {
   return count;
 }
 
+int64_t Parameters::trainable_count() const {
+  int64_t count = 0;
+  for (const Parameter* parameter : trainable()) count += parameter->size();
+  return count;
+}
+
 void Parameters::allocate(Program& program, bool training, std::optional<uint64_t> seed) {
   const DType type = storage_type(program.precision);
   const int64_t ternary_size = flat_size_ - ternary_start_;

@@ -84,8 +84,9 @@ class Parameters {
   const std::vector<Parameter>& list() const { return list_; }  // as declared
   std::vector<const Parameter*> trainable() const;              // in the order of the flat buffers
   const Parameter& find(const std::string& name) const;
-  int64_t count() const;                            // without padding
-  int64_t flat_size() const { return flat_size_; }  // with it, of those that train
+  int64_t count() const;  // without padding
+  int64_t trainable_count() const;
+  int64_t flat_size() const { return flat_size_; }  // of those that train, with their padding
 
   // Gives the weights, and for training the gradients and master weights, their buffers. With a seed to round them
   // by, ternary parameters are kept in `levels` instead. They lie last, and `master` then ends before them.

@@ -137,15 +137,4 @@ Parameters parameters_of(const ModelConfig& config) {
   return Recorder::declared_by([&](Recorder& recorder) { forward(recorder, config); });
 }
 
-double training_flops_per_token(const ModelConfig& config, int64_t length) {
-  Program scrap;
-  Parameters parameters = parameters_of(config);
-  parameters.allocate(scrap, false);
-  Recorder recorder(scrap, parameters, {.batch = BatchTensors::allocate(scrap, 1, length)});
-  logits(recorder, forward(recorder, config));
-  double flops = 0;
-  for (const Op& op : recorder.ops()) flops += op.flops();
-  return 3 * flops / static_cast<double>(length);  // each product forward is two backward
-}
-
 }  // namespace lmsmith

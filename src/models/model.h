@@ -61,7 +61,4 @@ ModelConfig completed(ModelConfig config);
 Head forward(Recorder& recorder, const ModelConfig& config);
 Parameters parameters_of(const ModelConfig& config);
 
-// The work of one token in training, forward and backward, with attention counted as causal: what MFU counts.
-double training_flops_per_token(const ModelConfig& config, int64_t length);
-
 }  // namespace lmsmith

@@ -16,11 +16,6 @@ TEST(Presets, HaveThePublishedSizes) {
   EXPECT_EQ(completed(named_model("gpt2-1558m")).heads, 25);
 }
 
-TEST(Presets, CountSixOperationsAWeightAndCausalAttention) {
-  EXPECT_EQ(training_flops_per_token(completed(named_model("gpt2-124m")), 1024),
-            6.0 * (12 * 12 * 768 * 768 + 50304 * 768) + 6.0 * 12 * 768 * 1024);
-}
-
 TEST(Shapes, AreRefusedWithOnesThatWork) {
   const auto shape = [](const char* family, int64_t width, int64_t heads, int64_t kv_heads = 0) {
     return [=] { completed({family, 2, width, 256, 32, heads, kv_heads}); };

@@ -12,6 +12,7 @@
 #include "train/log/monitor.h"
 #include "train/loop/train_step.h"
 #include "train/plan/fit.h"
+#include "train/plan/step_cost.h"
 
 namespace lmsmith {
 namespace {
@@ -109,6 +110,28 @@ TEST(TrainStep, AVetoLeavesTheWeightsAndTheCountAlone) {
 
 StepConfig preset(const char* name, Precision precision, int64_t batch) {
   return {.model = completed(named_model(name)), .precision = precision, .seq = 1024, .batch = batch};
+}
+
+TEST(StepCost, CountsSixOperationsAWeightAndCausalAttention) {
+  EXPECT_EQ(training_flops_per_token(preset("gpt2-124m", Precision::bf16, 1)),
+            6.0 * (12 * 12 * 768 * 768 + 50304 * 768) + 6.0 * 12 * 768 * 1024);
+}
+
+TEST(Freezing, LeavesOnlyWorkingWeightsAndEndsTheBackwardPass) {
+  StepConfig config = preset("gpt2-124m", Precision::bf16, 8);
+  config.frozen = {"*_embd.*", "blk.?.*", "blk.10.*"};
+  const StepProgram step = build_step_program(config, {8, 8192}, *assumed_cuda_target());
+  const auto all = static_cast<double>(step.layout.parameters.count());
+  const double trained = 12 * 768 * 768 + 15 * 768;
+  EXPECT_EQ(step.layout.parameters.trainable_count(), trained);
+  EXPECT_NEAR(step.memory.bytes_for(Purpose::weights), 2 * all + 4 * trained, kMiB);
+  EXPECT_NEAR(step.memory.bytes_for(Purpose::gradients), 4 * trained, kMiB);
+  EXPECT_NEAR(step.memory.bytes_for(Purpose::optimizer), 8 * trained, kMiB);
+
+  const Ops& ops = step.program.routines[step.layout.routines.first_pass].ops;
+  EXPECT_EQ(std::ranges::count(ops, "attention_backward", &Op::name), 1);
+  EXPECT_EQ(std::ranges::count(ops, "embed_backward", &Op::name), 0);
+  EXPECT_EQ(std::ranges::count(ops, "head_gradient", &Op::name), 1);
 }
 
 TEST(Fit, SmallCardsHoldThePresets) {

@@ -38,7 +38,7 @@ void Saver::wait() {
 void Saver::write(const SaveRequest& request, const ReadTensor& read) const {
   const Model model{.config = recipe_.start.config,
                     .tokenizer = recipe_.start.tokenizer,
-                    .weights = weights_from(step_.parameters(), read)};
+                    .weights = weights_from(step_.parameters(), read, step_.frozen_source())};
   try {
     if (request.best) folder_.publish_best([&](const fs::path& to) { save_model(to, model); });
     if (!request.checkpoint) return;

@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "core/error.h"
 #include "ops/sr4.h"
 
 namespace lmsmith {
@@ -9,6 +10,19 @@ namespace {
 
 Tensor bytes_of(int32_t buffer, const Range& range) {
   return {.buffer = buffer, .dtype = DType::u8, .offset = range.first, .rows = 1, .cols = range.size()};
+}
+
+// False if the source is gone or has changed, which must not cost a run its checkpoint.
+bool read_unrounded(const WeightSource& source, const Parameter& p, const std::vector<uint8_t>& working,
+                    float* values) {
+  try {
+    source(p, values);
+  } catch (const Error&) {
+    return false;
+  }
+  std::vector<uint8_t> rounded(working.size());
+  convert(values, DType::f32, rounded.data(), p.working.dtype, p.size());
+  return rounded == working;
 }
 
 }  // namespace
@@ -64,14 +78,15 @@ ReadTensor Snapshot::reader() const {
   };
 }
 
-WeightSource weights_from(const Parameters& parameters, ReadTensor read) {
-  return [&parameters, read = std::move(read)](const Parameter& wanted, float* values) {
+WeightSource weights_from(const Parameters& parameters, ReadTensor read, WeightSource start) {
+  return [&parameters, read = std::move(read), start = std::move(start)](const Parameter& wanted, float* values) {
     const Parameter& p = parameters.list()[wanted.id];
     const Tensor& stored = p.most_exact();
     if (stored.dtype == DType::f32) return read(stored, values);
     std::vector<uint8_t> bytes(stored.bytes());
     read(stored, bytes.data());
     if (p.levels) return sr4::unpack_levels(bytes.data(), p.size(), sr4::level_size_for(p.cols), values);
+    if (start && read_unrounded(start, p, bytes, values)) return;
     convert(bytes.data(), stored.dtype, values, DType::f32, p.size());
   };
 }

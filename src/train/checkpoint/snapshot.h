@@ -29,7 +29,8 @@ class Snapshot {
   std::map<int32_t, std::vector<std::byte>> copies_;  // by buffer
 };
 
-// The master weights, through `read`.
-WeightSource weights_from(const Parameters& parameters, ReadTensor read);
+// The master weights, through `read`. A frozen parameter has none, and gets back from `start`, the source that it was
+// loaded from, the bits that its working type dropped.
+WeightSource weights_from(const Parameters& parameters, ReadTensor read, WeightSource start = {});
 
 }  // namespace lmsmith

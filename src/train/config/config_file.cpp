@@ -44,7 +44,7 @@ const char* take(const toml::node& node, O::Paths& paths) {
   if (const toml::array* list = node.as_array(); list != nullptr && list->is_homogeneous<std::string>()) {
     for (const toml::node& item : *list) paths.push_back(item.as_string()->get());
   }
-  return paths.empty() ? "a path in quotes, or a list of them" : nullptr;
+  return paths.empty() ? "text in quotes, or a list of such" : nullptr;
 }
 
 std::string spelled(const std::string& text) {

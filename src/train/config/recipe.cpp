@@ -199,7 +199,8 @@ Recipe make_recipe(TrainOptions options, std::optional<Model> resumed, bool gpu,
                  .batch = o.batch.value_or(1),
                  .dropout = static_cast<float>(o.dropout.value_or(0)),
                  .seed = seed,
-                 .sample_capacity = samples ? positions : 0};
+                 .sample_capacity = samples ? positions : 0,
+                 .frozen = o.freeze};
   return recipe;
 }
 
@@ -233,9 +234,12 @@ void record_plan(TrainOptions& settings, const Device& device, const Strategy& s
 
 std::string describe_model(const StepLayout& layout) {
   const ModelConfig& model = layout.config.model;
-  return fmt::format("model      {}, {} of width {}, {}, {} ids: {} parameters", model.family,
-                     counted(model.layers, "layer"), model.width, counted(model.heads, "head"), model.vocab,
-                     format_count(static_cast<double>(layout.parameters.count())));
+  const int64_t count = layout.parameters.count();
+  const int64_t trainable = layout.parameters.trainable_count();
+  return fmt::format(
+      "model      {}, {} of width {}, {}, {} ids: {} parameters{}", model.family, counted(model.layers, "layer"),
+      model.width, counted(model.heads, "head"), model.vocab, format_count(static_cast<double>(count)),
+      trainable < count ? fmt::format(", of which {} train", format_count(static_cast<double>(trainable))) : "");
 }
 
 std::string describe_training(const Recipe& recipe) {

@@ -56,6 +56,7 @@ constexpr Setting kSettings[] = {
     {training, "--vector-lr-scale X", &O::vector_lr_scale, "muon: the rate of gains and biases over --lr", 1e-9},
     {training, "--clip X", &O::clip, "the largest gradient norm; 0 for no clipping (default: 1)"},
     {training, "--dropout X", &O::dropout, "the share of activations to drop (default: 0)", 0, kBelowOne},
+    {training, "--freeze PATTERN...", &O::freeze, "parameters that do not train, as globs such as 'blk.[0-5].*'"},
     {training, "--seed N", &O::seed, "decides the initial weights and the data's order (default: 0)", 0, 0x1p63},
     {training, "--no-shuffle", &O::no_shuffle, "read the data in order"},
 

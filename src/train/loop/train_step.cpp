@@ -14,6 +14,11 @@ TrainStep::TrainStep(Backend& backend, StepProgram program, const RunOptions& op
       counters_{.loss_scale = first_loss_scale(layout_.config.precision)},
       batch_(layout_.batch) {}
 
+void TrainStep::load(const WeightSource& weights) {
+  executable_.load(layout_.parameters, weights);
+  if (!layout_.config.frozen.empty()) frozen_source_ = weights;
+}
+
 void TrainStep::set_counters(const StepCounters& counters) {
   counters_ = counters;
   const StepResult result{.loss_scale = counters.loss_scale, .steps_at_scale = counters.steps_at_scale};

@@ -47,7 +47,9 @@ class TrainStep {
   // For reading and writing `layout().carried`, which is the optimizer's state.
   Executable& executable() { return executable_; }
 
-  void load(const WeightSource& weights) { executable_.load(layout_.parameters, weights); }
+  void load(const WeightSource& weights);
+  // What was loaded, if some parameter is frozen: only that source has all of its bits.
+  const WeightSource& frozen_source() const { return frozen_source_; }
   const StepCounters& counters() const { return counters_; }
   void set_counters(const StepCounters& counters);
 
@@ -72,6 +74,7 @@ class TrainStep {
   Decoder decoder_;
   StepCounters counters_;
   Batch batch_;
+  WeightSource frozen_source_;
 };
 
 }  // namespace lmsmith

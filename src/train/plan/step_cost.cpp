@@ -48,8 +48,17 @@ double expected_seconds(const StepProgram& step, const Rates& rates) {
          once(routines.clip) + once(routines.update) + once(routines.rescale);
 }
 
+double training_flops_per_token(const StepConfig& config) {
+  const Strategy plain{.head_chunk = config.seq};
+  const StepProgram step = build_step_program(
+      {.model = config.model, .seq = config.seq, .batch = 1, .frozen = config.frozen}, plain, Target());
+  double flops = 0;
+  for (const Op& op : step.program.routines[step.layout.routines.first_pass].ops) flops += op.flops();
+  return flops / static_cast<double>(config.seq);
+}
+
 double ideal_seconds(const StepConfig& config, const Backend& backend) {
-  return training_flops_per_token(config.model, config.seq) * static_cast<double>(config.batch * config.seq) /
+  return training_flops_per_token(config) * static_cast<double>(config.batch * config.seq) /
          (config.sharing.ranks * backend.peak_flops(config.precision));
 }
 

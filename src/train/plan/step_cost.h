@@ -21,5 +21,7 @@ double expected_seconds(const StepProgram& step, const Rates& rates);
 
 // The model's own products at the device's nominal rate. Over a step's real time, this is its MFU.
 double ideal_seconds(const StepConfig& config, const Backend& backend);
+// What MFU counts: forward and backward, with attention as causal and nothing recomputed.
+double training_flops_per_token(const StepConfig& config);
 
 }  // namespace lmsmith

@@ -38,14 +38,14 @@ bool lies_under(const fs::path& file, const fs::path& folder) {
   }
 }
 
-const Destination& naming_a_file(const Destination& to) {
+Destination naming_a_file(const Destination& to) {
   if (to.path.empty()) refuse("{} is empty; give the path to write to", to.flag);
   if (!to.path.has_filename() || fs::is_directory(to.path))
     refuse("{} {} is a folder; give the path of the file to write", to.flag, to.path.string());
   return to;
 }
 
-const Destination& naming_a_folder(const Destination& to) {
+Destination naming_a_folder(const Destination& to) {
   if (to.path.empty()) refuse("{} is empty; give the folder to write to", to.flag);
   for (const fs::path& input : to.inputs) {
     if (is_same_file(input, to.path))

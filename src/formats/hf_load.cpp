@@ -10,6 +10,7 @@
 #include "formats/native.h"
 #include "formats/pieces.h"
 #include "hub/hub.h"
+#include "io/log.h"
 #include "models/transformer_formats.h"
 
 namespace lmsmith {
@@ -55,6 +56,7 @@ ModelConfig config_of(const Fields& json) {
   const HfArchitecture& architecture = architecture_in(json);
   ModelConfig config = completed_from(architecture.read_config(json), json.source());
   check_common_keys(json, architecture, config);
+  if (json.has("text_config")) check_common_keys(json.object("text_config"), architecture, config);
   return config;
 }
 
@@ -88,6 +90,9 @@ class Tensors {
       const auto file = std::make_shared<const SafetensorsReader>(folder / file_name);
       for (const std::string& name : file->names()) {
         if (std::ranges::any_of(architecture.buffers, [&](std::string_view end) { return name.ends_with(end); }))
+          continue;
+        if (std::ranges::any_of(architecture.vision_parts,
+                                [&](std::string_view start) { return name.starts_with(start); }))
           continue;
         const size_t skipped = name.starts_with(architecture.body_prefix) ? architecture.body_prefix.size() : 0;
         if (!places_.emplace(name.substr(skipped), Place{file, name}).second) {
@@ -186,6 +191,8 @@ Model load_hf(const fs::path& folder, const Fields& config) {
   if (model.config.tied)
     tensors->tie(std::string(architecture.head), pieces_of(parameters.find("token_embd.weight"), layout).front());
   tensors->check_holds_exactly(pieces);
+  if (!architecture.vision_parts.empty())
+    notice("only the text model of {} is read; runs and exports will not have its vision tower", folder.string());
   model.tokenizer = tokenizer_in(folder, model.config.vocab);
   model.weights = [tensors, layout](const Parameter& parameter, float* values) {
     const auto read = [&](const Piece& piece, float* stored) { tensors->read(piece, stored); };

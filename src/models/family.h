@@ -34,6 +34,7 @@ struct HfArchitecture {
   std::string_view body_prefix = "model.";  // before every name but the head's; a model saved without its head has none
   std::string_view head = "lm_head.weight";
   std::vector<std::string_view> buffers{".inv_freq"};  // the ends of the names of stored tensors that are not weights
+  std::vector<std::string_view> vision_parts;          // the starts of the names of those that text never meets
 };
 
 // What a GGUF file holds for one architecture alone: keys, without its name before them, and fp32 tensors.

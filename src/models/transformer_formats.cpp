@@ -37,14 +37,17 @@ int64_t nullable_count(const Fields& json, const char* key, int64_t usual) {
 }
 
 ModelConfig read_shape(const Fields& json, ModelConfig c) {
-  c.layers = json.count("num_hidden_layers");
-  c.width = json.count("hidden_size");
-  c.vocab = json.count("vocab_size");
-  c.context = json.count("max_position_embeddings", c.context);
-  c.heads = json.count("num_attention_heads");
+  const auto read = [&](const char* key, int64_t& value) {
+    value = value > 0 ? json.count(key, value) : json.count(key);
+  };
+  read("num_hidden_layers", c.layers);
+  read("hidden_size", c.width);
+  read("vocab_size", c.vocab);
+  read("max_position_embeddings", c.context);
+  read("num_attention_heads", c.heads);
+  read("intermediate_size", c.hidden);
   c.kv_heads = nullable_count(json, "num_key_value_heads", c.kv_heads);
   c.head_size = json.count("head_dim", c.head_size);
-  c.hidden = json.count("intermediate_size");
   c.norm_epsilon = json.positive("rms_norm_eps", c.norm_epsilon);
   c.tied = json.flag("tie_word_embeddings", c.tied);
   return c;

@@ -60,21 +60,32 @@ def transformers_greedy(model, ids, count, **options):
     return made[0, len(ids) :].tolist()
 
 
-def assert_same_logits_and_gradients(ours, theirs, ids, scratch):
-    run(PROGRAM.parent / "tests/interop_dump", ours, scratch, input=" ".join(map(str, ids)).encode())
+def our_results(model, ids, scratch):
+    """Logits, loss and gradients, the last under Transformers' names."""
+    run(PROGRAM.parent / "tests/interop_dump", model, scratch, input=" ".join(map(str, ids)).encode())
     outputs, gradients = load_file(scratch / "outputs.safetensors"), load_file(scratch / "model.safetensors")
-
-    theirs.get_input_embeddings().padding_idx = None  # or the pad token's row would lose its gradient
-    logits = theirs(torch.tensor([ids[:-1]])).logits[0]
-    loss = torch.nn.functional.cross_entropy(logits, torch.tensor(ids[1:]))
-    loss.backward()
-    assert (outputs["logits"] - logits).abs().max() < 1e-3
-    assert (outputs["loss"] - loss).abs() < 1e-4
     if "embed_out.weight" in gradients:  # GPT-NeoX's, which Transformers renames on loading
         gradients["lm_head.weight"] = gradients.pop("embed_out.weight")
-    if theirs.config.model_type == "gemma3_text":  # its export takes 1 from each norm's weights
+    if "gemma3" in (scratch / "config.json").read_text():  # its export takes 1 from each norm's weights
         gradients |= {name: value + 1 for name, value in gradients.items() if name.endswith("norm.weight")}
-    assert gradients.keys() == dict(theirs.named_parameters()).keys()
-    for name, parameter in theirs.named_parameters():
-        assert (gradients[name] - parameter.grad).norm() < 1e-3 * parameter.grad.norm(), name
-    theirs.zero_grad()
+    return outputs["logits"], outputs["loss"], gradients
+
+
+def their_results(model, ids):
+    model.get_input_embeddings().padding_idx = None  # or the pad token's row would lose its gradient
+    logits = model(torch.tensor([ids[:-1]])).logits[0]
+    loss = torch.nn.functional.cross_entropy(logits, torch.tensor(ids[1:]))
+    loss.backward()
+    gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
+    model.zero_grad()
+    return logits.detach(), loss.detach(), gradients
+
+
+def assert_same_logits_and_gradients(ours, theirs, ids, scratch):
+    our_logits, our_loss, our_gradients = our_results(ours, ids, scratch)
+    logits, loss, gradients = their_results(theirs, ids)
+    assert (our_logits - logits).abs().max() < 1e-3
+    assert (our_loss - loss).abs() < 1e-4
+    assert our_gradients.keys() == gradients.keys()
+    for name, gradient in gradients.items():
+        assert (our_gradients[name] - gradient).norm() < 1e-3 * gradient.norm(), name

@@ -10,6 +10,8 @@ from referees import (
     assert_same_logits_and_gradients,
     export,
     greedy,
+    our_results,
+    their_results,
     transformers_greedy,
     transformers_model,
 )
@@ -74,13 +76,17 @@ NO_WINDOW_IN_LLAMA_CPP = {"qwen2-window", "mistral-window", "phi3-window"}
 GELU = {"gpt_neox", "gemma3_text"}  # llama.cpp looks it up in a table of fp16
 
 
+def with_large_weights(model):
+    """Large enough for attention to be sharp, so that a wrong rotation shows."""
+    for parameter in model.parameters():
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    return model.eval()
+
+
 def random_model(name, folder):
     torch.manual_seed(1)
     family, settings = MODELS[name]
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SHAPE | settings)).eval()
-    for parameter in model.parameters():
-        # Large enough for attention to be sharp, so that a wrong rotation shows.
-        parameter.data += 0.2 * torch.randn_like(parameter)
+    model = with_large_weights(AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SHAPE | settings)))
     model.save_pretrained(folder, max_shard_size="100KB")
     assert (folder / "model.safetensors.index.json").exists()
     return model
@@ -129,12 +135,37 @@ def test_the_top_level_original_context_wins(tmp_path):
     assert_same_logits_and_gradients(config.parent, theirs, list(PROMPT.encode()), tmp_path / "dump")
 
 
+@pytest.mark.parametrize("tied", [True, False])
+def test_gemma_with_a_vision_tower_gives_its_text_model(tied, tmp_path):
+    torch.manual_seed(1)
+    text = SHAPE | GEMMA | {"tie_word_embeddings": tied}
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = AutoConfig.for_model("gemma3", text_config=text, vision_config=vision, tie_word_embeddings=tied)
+    theirs = with_large_weights(AutoModelForCausalLM.from_config(config))
+    theirs.save_pretrained(tmp_path / "theirs")
+    ids = list(PROMPT.encode())
+    back = transformers_model(export(tmp_path / "theirs", "hf", tmp_path / "back"))
+    assert (logits_of(back, ids) - logits_of(theirs, ids)).abs().max() < 1e-4
+
+
 def test_pythia(pythia_folder, tmp_path):
     theirs = transformers_model(pythia_folder)
     ids = AutoTokenizer.from_pretrained(pythia_folder).encode(PROMPT)
     ours = greedy(pythia_folder, PROMPT, 20)
     assert ours["prompt_ids"] == ids
     assert ours["ids"] == transformers_greedy(theirs, ids, 20)
+    with llama_cpp.serving(export(pythia_folder, "gguf", tmp_path / "pythia.gguf")) as server:
+        assert server.greedy(PROMPT, 20)["ids"] == ours["ids"]
+
+    # Its logits are over 1,000, so fp32 itself is rough. lmsmith must be about as near to fp64 as PyTorch's fp32 is.
+    exact_logits, _, exact_gradients = their_results(transformers_model(pythia_folder).double(), ids)
+
+    def errors(logits, _, gradients):
+        apart = torch.stack([(gradients[name] - exact).norm() for name, exact in exact_gradients.items()])
+        return torch.stack([(logits - exact_logits).norm(), apart.norm()])
+
+    mine, pytorch = errors(*our_results(pythia_folder, ids, tmp_path / "dump")), errors(*their_results(theirs, ids))
+    assert (mine < 3 * pytorch).all()
 
     back = export(pythia_folder, "hf", tmp_path / "back", "fp16")
     original, written = load_file(pythia_folder / "model.safetensors"), load_file(back / "model.safetensors")

@@ -54,14 +54,18 @@ ModelConfig read_gemma3(const Fields& json) {
   json.allow_only("hidden_activation", {R"("gelu_pytorch_tanh")", R"("gelu_new")", R"("gelu_fast")"});
   for (const char* key : {"attention_bias", "use_bidirectional_attention"}) json.allow_only(key, {"false"});
   for (const char* key : {"attn_logit_softcapping", "final_logit_softcapping"}) json.allow_only(key, {"null"});
-  ModelConfig c = read_shape(
-      json,
-      {.family = "gemma3", .context = 131072, .kv_heads = 4, .head_size = 256, .norm_epsilon = 1e-6, .tied = true});
+  ModelConfig c = read_shape(json, {"gemma3", 26, 2304, 262208, 131072, 8, 4, 256, 9216, 1e-6, true});
   const int64_t scalar = json.count("query_pre_attn_scalar", 256);
   c.query_scalar = scalar == c.head_size ? 0 : scalar;
   const int64_t pattern = json.count("sliding_window_pattern", kGemmaPattern);
   read_windows(json, c, json.count("sliding_window", 4096), [&](int64_t layer) { return (layer + 1) % pattern != 0; });
   read_gemma3_rope(json, c);
+  return c;
+}
+
+ModelConfig read_gemma3_with_vision(const Fields& json) {
+  ModelConfig c = read_gemma3(json.object("text_config"));
+  c.tied = json.flag("tie_word_embeddings", true);
   return c;
 }
 
@@ -84,6 +88,12 @@ Layout gemma3_layout(const ModelConfig& /*config*/) {
   return layout;
 }
 
+Layout gemma3_with_vision_layout(const ModelConfig& c) {
+  Layout layout = gemma3_layout(c);
+  layout.renamings.insert(layout.renamings.begin(), {"output", {"language_model.lm_head"}});
+  return layout;
+}
+
 GgufExtras gemma3_gguf(const ModelConfig& c) {
   GgufExtras extras = llama_gguf_keys(c);
   extras.keys.emplace_back("attention.sliding_window", c.window());
@@ -101,12 +111,21 @@ bool gguf_holds_gemma3(const ModelConfig& c) {
 }  // namespace
 
 Family gemma3_family() {
+  const HfArchitecture with_vision{.model_type = "gemma3",
+                                   .class_name = "Gemma3ForConditionalGeneration",
+                                   .read_config = read_gemma3_with_vision,
+                                   .layout = gemma3_with_vision_layout,
+                                   .reads_window = true,
+                                   .expresses = [](const ModelConfig&) { return false; },
+                                   .body_prefix = "language_model.model.",
+                                   .head = "language_model.lm_head.weight",
+                                   .vision_parts = {"vision_tower.", "multi_modal_projector."}};
   return {.name = "gemma3",
           .forward = gemma3,
           .complete = complete_gemma3,
           .rope = true,
           .takes_tied = true,
-          .hf = {{"gemma3_text", "Gemma3ForCausalLM", read_gemma3, write_gemma3, gemma3_layout, true}},
+          .hf = {{"gemma3_text", "Gemma3ForCausalLM", read_gemma3, write_gemma3, gemma3_layout, true}, with_vision},
           .gguf = {{"gemma3", gemma3_gguf, unstacked_gguf_layout, gguf_holds_gemma3, true}}};
 }
 

@@ -36,7 +36,9 @@ add() {
 
 files=("$build"/lmsmith "$build"/modules/*.so)
 if $tests; then files+=("$build"/tests/*_tests); fi
-for file in "${files[@]}"; do add "$file" "${file#"$build"/}"; done
+for file in "${files[@]}"; do
+  [[ $file == */lmsmith-arrow.so ]] || add "$file" "${file#"$build"/}" # Apache Arrow would take a third of the limit
+done
 
 archive=$build/lmsmith-bundle.tar.xz
 tar -C "$scratch" -c lmsmith-bundle | xz -2 --threads=0 >"$archive"

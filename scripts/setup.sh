@@ -14,8 +14,7 @@ for job in "$@"; do
         libtomlplusplus-dev libzstd-dev libxxhash-dev libhwy-dev libutf8proc-dev libgtest-dev libgmock-dev
         libcsv-dev libpcre2-dev libarchive-dev libicu-dev)
       optional+=(ccache lld libcurl4-openssl-dev)
-      # pip fetches the headers of cuDNN's front end.
-      if command -v nvcc >/dev/null || [[ -x /usr/local/cuda/bin/nvcc ]]; then optional+=(python3-pip); fi
+      optional+=(python3-pip) # it fetches Apache Arrow, and the headers of cuDNN's front end
       ;;
     demo) optional+=(dict-gcide) ;;
     lint) needed+=(clang-format-14 clang-tidy-22 clang-22 shellcheck jq python3-venv) ;;

@@ -10,3 +10,5 @@ find_package(LibArchive REQUIRED) # libarchive-dev
 lmsmith_room(data USES tokenizer)
 target_include_directories(lmsmith_data SYSTEM PRIVATE ${LMSMITH_ZLIB_INCLUDE} ${LMSMITH_ZSTD_INCLUDE})
 target_link_libraries(lmsmith_data PRIVATE ${LMSMITH_ZLIB} ${LMSMITH_ZSTD} ${LMSMITH_CSV} LibArchive::LibArchive)
+
+add_subdirectory(arrow)

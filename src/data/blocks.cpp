@@ -10,11 +10,9 @@
 
 #include "core/fail.h"
 #include "core/units.h"
-#include "data/shard_format.h"
 #include "io/log.h"
 #include "platform/os.h"
 #include "tokenizer/encoder.h"
-#include "tokenizer/llmc_bin.h"
 #include "tokenizer/utf8.h"
 
 namespace lmsmith {
@@ -114,8 +112,8 @@ class Pipeline {
 BlockReader::BlockReader(StreamPtr stream, Content content, Tokenizer tokenizer)
     : stream_(std::move(stream)), content_(content), tokenizer_(std::move(tokenizer)) {
   if (content != Content::shard) return;
-  shard_header_ = stream_->peek(BinHeader::kBytes).substr(0, BinHeader::kBytes);
-  stream_->skip(shard_header_.size());
+  header_ = ShardHeader::of(*stream_);
+  stream_->skip(header_.offset);
 }
 
 bool BlockReader::next(Block& block) {
@@ -154,14 +152,13 @@ size_t BlockReader::cut_lines() {
 }
 
 bool BlockReader::next_ids(Block& block) {
-  const ShardHeader header = ShardHeader::parse(shard_header_, block.source);
   const std::string_view bytes = stream_->peek(kBlockBytes).substr(0, kBlockBytes);
   const int64_t end = stream_->position() + std::ssize(bytes);
-  if (bytes.size() < kBlockBytes || end > header.file_size()) header.check_file_size(end, block.source);
-  block.ids.resize(bytes.size() / header.width);
-  unpack_ids(bytes, header.width, block.ids);
-  const int64_t first = (stream_->position() - BinHeader::kBytes) / header.width;
-  check_ids(block.ids, tokenizer_.size(), block.source, first, header.width, BinHeader::kBytes);
+  if (bytes.size() < kBlockBytes || end > header_.file_size()) header_.check_file_size(end, block.source);
+  block.ids.resize(bytes.size() / header_.width);
+  unpack_ids(bytes, header_.width, block.ids);
+  const int64_t first = (stream_->position() - header_.offset) / header_.width;
+  check_ids(block.ids, tokenizer_.size(), block.source, first, header_.width, header_.offset);
   stream_->skip(bytes.size());
   return !bytes.empty();
 }

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "data/files.h"
+#include "data/shard_format.h"
 #include "tokenizer/tokenizer.h"
 
 namespace lmsmith {
@@ -46,7 +47,7 @@ class BlockReader {
   Tokenizer tokenizer_;
   bool started_ = false;
   int64_t line_ = 1;
-  std::string shard_header_;
+  ShardHeader header_{};
 };
 
 // Each thread has its own.

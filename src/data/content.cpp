@@ -21,16 +21,8 @@ struct Signature {
   const char* remedy;
 };
 
-constexpr const char* kFromArrow =
-    "convert it to JSON Lines with `datasets.Dataset.from_file(FILE).to_json(\"data.jsonl\")`";
 // Files that hold data in a form that is not read.
 constexpr Signature kSignatures[] = {
-    {"PAR1", "Parquet",
-     "convert it to JSON Lines with `duckdb -c \"COPY (FROM 'FILE') TO 'data.jsonl'\"`, or pipe that in as -"},
-    {"ARROW1", "Arrow",
-     "convert it to JSON Lines with `pandas.read_feather(FILE).to_json(\"data.jsonl\", orient=\"records\", "
-     "lines=True)`"},
-    {"\xFF\xFF\xFF\xFF", "an Arrow stream", kFromArrow},
     {"\x93NUMPY", "a NumPy array", "convert it to text, or to a token shard"},
     {"SQLite format 3\0"sv, "an SQLite database", "convert it to JSON Lines"},
     {"%PDF-", "a PDF", "convert it with `pdftotext`"},
@@ -63,7 +55,9 @@ void refuse_if_binary(const Stream& stream, std::string_view head) {
   if (!looks_binary(head)) return;
   const std::string message =
       refusal("binary, or UTF-16 without a byte-order mark", "convert it to UTF-8 text or JSON Lines");
-  if (has_extension({".txt", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".doc", ".xls", ".7z", ".rar"}, name))
+  if (has_extension({".txt", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".doc", ".xls", ".7z", ".rar",
+                     ".parquet", ".arrow", ".feather"},
+                    name))
     throw InputError(message);
   throw NotData(message);
 }
@@ -110,6 +104,7 @@ void refuse_if_misnamed(const Stream& file) {
 }  // namespace
 
 OpenedFile recognise(const StreamPtr& file, const DataOptions& options) {
+  if (!options.raw && ShardHeader::from_index_of(file->name())) return {file, Content::shard};
   OpenedFile opened{decompressed(file, options.raw)};
   opened.compressed = opened.stream != file;
   if (ShardHeader::has_magic(opened.stream->peek(4))) {
@@ -122,6 +117,8 @@ OpenedFile recognise(const StreamPtr& file, const DataOptions& options) {
     return opened;
   }
 
+  const bool is_plain_file = !opened.compressed && fs::is_regular_file(file->name());
+  if (StreamPtr rows = columnar_as_lines(*opened.stream, is_plain_file, options)) return {rows, Content::table};
   opened.stream = as_utf8(opened.stream);
   const std::string_view head = opened.stream->peek(kHeadBytes).substr(0, kHeadBytes);
   if (head.empty()) return opened;

@@ -14,6 +14,7 @@
 #include "data/shard.h"
 #include "data/shard_format.h"
 #include "data/stored_tokenizer.h"
+#include "hub/hub.h"
 #include "io/log.h"
 #include "platform/cache_folders.h"
 #include "platform/glob.h"
@@ -45,19 +46,43 @@ bool describes_a_dataset(const fs::path& path) {
          name == "dataset_dict.json" || name == "state.json";
 }
 
-// By name: a file of records, or a folder with one directly in it.
+// Also before another, as in "a.jsonl.gz".
+bool has_any_ending(const fs::path& path, std::initializer_list<std::string> endings) {
+  const std::string name = lower_case(path.filename().string()) + ".";
+  return std::ranges::any_of(endings, [&](const std::string& ending) { return contains(name, ending + "."); });
+}
+
+bool is_named_as_records(const fs::path& path) {
+  return !describes_a_dataset(path) &&
+         has_any_ending(path, {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".feather"});
+}
+
+// A file of records, or a folder with one directly in it.
 bool has_records(const fs::path& path) {
-  const auto is_named_so = [](const fs::path& file) {
-    const std::string name = lower_case(file.filename().string()) + ".";
-    return !describes_a_dataset(file) &&
-           std::ranges::any_of(std::array{".jsonl.", ".ndjson.", ".json.", ".csv.", ".tsv.", ".parquet.", ".arrow."},
-                               [&](const char* extension) { return contains(name, extension); });
-  };
-  return fs::is_directory(path) ? std::any_of(fs::directory_iterator(path), {}, is_named_so) : is_named_so(path);
+  return fs::is_directory(path) ? std::any_of(fs::directory_iterator(path), {}, is_named_as_records)
+                                : is_named_as_records(path);
 }
 
 bool is_shard(const fs::path& path) {
-  return fs::is_regular_file(path) && ShardHeader::has_magic(decompressed(open_file(path))->peek(4));
+  return fs::is_regular_file(path) &&
+         (ShardHeader::from_index_of(path) || ShardHeader::has_magic(decompressed(open_file(path))->peek(4)));
+}
+
+// RWKV's data goes by the name of its .bin, of its .idx, or of both, or by the name without either ending.
+template <class Path>
+void name_indexed_data_once(std::vector<Path>& paths) {
+  const std::set<fs::path> given(paths.begin(), paths.end());
+  std::vector<Path> named;
+  for (const fs::path& path : std::vector<fs::path>(paths.begin(), paths.end())) {
+    const fs::path tokens = (path.extension() == ".idx" ? fs::path(path).replace_extension() : path).native() + ".bin";
+    const bool stands_in = path.extension() == ".idx" || !fs::exists(path);
+    if (!stands_in || !fs::exists(tokens) || !ShardHeader::from_index_of(tokens)) {
+      named.push_back(path);
+    } else if (!given.contains(tokens)) {
+      named.push_back(tokens);
+    }
+  }
+  paths = std::move(named);
 }
 
 // Whole or damaged: any .bin that is not one of llm.c's other files.
@@ -82,14 +107,19 @@ class Lister {
  public:
   explicit Lister(const DataOptions& options) : options_(options) {}
 
-  DataFiles list(const std::vector<std::string>& specs) {
+  DataFiles list(std::vector<std::string> specs) {
     if (specs.empty()) refuse("no data was given; name files, folders or globs, or - for standard input");
     if (std::ranges::count(specs, "-") > 1) refuse("- is given twice, but standard input can be read only once");
+    name_indexed_data_once(specs);
     // A glob over prepared data matches its tokenizer too, and the shell may have expanded it.
     beside_shards_ = std::ranges::any_of(specs, is_tokenizer_file) && std::ranges::any_of(specs, is_shard);
     for (const std::string& spec : specs) {
       const size_t before = files_.size() + outputs_;
-      spec == "-" || fs::exists(spec) ? add_named(spec) : add_matches(spec);
+      if (spec.starts_with(hub::kScheme)) {
+        add_from_hub(spec);
+      } else {
+        spec == "-" || fs::exists(spec) ? add_named(spec) : add_matches(spec);
+      }
       if (files_.size() + outputs_ > before || (beside_shards_ && is_tokenizer_file(spec))) continue;
       refuse("{} is empty{}; give data with some text in it", spec,
              spec == "-" || fs::is_regular_file(spec) ? "" : ", or has only hidden, empty or binary files");
@@ -130,7 +160,17 @@ class Lister {
     const bool from_outside = !lies_in_out(literal_start(pattern));
     outputs_ += std::erase_if(matches, [&](const fs::path& match) { return from_outside && lies_in_out(match); });
     leave_out_outputs(matches);
+    name_indexed_data_once(matches);
     add_found(matches);
+  }
+
+  void add_from_hub(const std::string& spec) {
+    std::vector<fs::path> paths = hub::fetch_dataset(spec, [](const fs::path& path) {
+      return is_named_as_records(path) ||
+             (!describes_a_dataset(path) && has_any_ending(path, {".txt", ".bin", ".idx", ".zip"}));
+    });
+    name_indexed_data_once(paths);
+    add_found(paths);
   }
 
   void add_folder(const fs::path& folder) {
@@ -142,6 +182,7 @@ class Lister {
     }
     std::ranges::sort(entries);
     leave_out_outputs(entries);
+    name_indexed_data_once(entries);
     // Beside shards lie their tokenizer and often the text that they were made from.
     if (std::ranges::any_of(entries, is_shard)) {
       std::erase_if(entries, is_tokenizer_file);

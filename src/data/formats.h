@@ -15,4 +15,7 @@ StreamPtr table_as_lines(StreamPtr stream, const DataOptions& options);
 // Whether the very first row is such a header, of several columns.
 bool starts_as_table(std::string_view head, const DataOptions& options);
 
+// Parquet and Arrow, told by content; null for anything else.
+StreamPtr columnar_as_lines(Stream& stream, bool is_plain_file, const DataOptions& options);
+
 }  // namespace lmsmith

@@ -39,12 +39,46 @@ bool ShardHeader::has_magic(std::string_view head) {
   return magic == BinHeader::kGpt2Shard || magic == BinHeader::kWideShard;
 }
 
+// An index has a magic string, a version, the type of the ids and two counts. Then come each document's length in 32
+// bits, and each one's place in the .bin in 64.
+std::optional<ShardHeader> ShardHeader::from_index_of(const fs::path& path) {
+  constexpr std::string_view kMagic{"MMIDIDX\0\0", 9};
+  constexpr uint64_t kIndexHeaderBytes = 34;
+  const fs::path index_path = fs::path(path).replace_extension(".idx");
+  if (path.extension() != ".bin" || !fs::is_regular_file(index_path)) return std::nullopt;
+  const MappedFile file(index_path);
+  const std::string_view index = file.bytes();
+  const auto number = [&](uint64_t at, size_t bytes) {
+    if (at + bytes > index.size())
+      refuse("{} is truncated at byte {}; copy it again", index_path.string(), index.size());
+    uint64_t value = 0;
+    std::memcpy(&value, &index[at], bytes);
+    return value;
+  };
+  if (!index.starts_with(kMagic) || number(9, 8) != 1)
+    refuse("{} is not an index of version 1, as RWKV and Megatron write; make it again", index_path.string());
+  const uint64_t type = number(17, 1);  // uint8 is 1, int32 is 4 and uint16 is 8
+  if (type != 1 && type != 4 && type != 8)
+    refuse("{} has ids of the type {} at byte 17; make it again with uint16 or int32", index_path.string(), type);
+  const uint64_t width = type == 8 ? 2 : type;
+  const uint64_t documents = std::min<uint64_t>(number(18, 8), index.size());
+  if (documents == 0) refuse("{} lists no document; make it again", index_path.string());
+  const uint64_t last_place = std::min(number(kIndexHeaderBytes + 12 * documents - 8, 8), uint64_t{1} << 60);
+  const uint64_t tokens = last_place / width + number(kIndexHeaderBytes + 4 * documents - 4, 4);
+  return ShardHeader{static_cast<int>(width), static_cast<int64_t>(tokens), 0};
+}
+
+ShardHeader ShardHeader::of(Stream& stream) {
+  const std::optional<ShardHeader> indexed = from_index_of(stream.name());
+  return indexed ? *indexed : parse(stream.peek(BinHeader::kBytes), stream.name());
+}
+
 ShardHeader ShardHeader::parse(std::string_view head, const std::string& name) {
   const BinHeader header = BinHeader::peek(head);
   if (!has_magic(head) && head.size() >= sizeof header.magic)
     refuse(
         "{} is not a token shard: its magic number at byte 0 is {}, not {} or {}; make shards with `lmsmith prepare`, "
-        "or pass --raw to read the file as bytes",
+        "put RWKV's .idx beside it, or pass --raw to read the file as bytes",
         name, header.magic, BinHeader::kGpt2Shard, BinHeader::kWideShard);
   if (std::ssize(head) < BinHeader::kBytes)
     refuse("{} is truncated at byte {}, inside a shard's header of 1024; copy or prepare it again", name, head.size());
@@ -61,7 +95,7 @@ std::string ShardHeader::bytes() const {
   return std::string(BinHeader{magic, version_of(width), {static_cast<int32_t>(tokens)}}.bytes());
 }
 
-int64_t ShardHeader::file_size() const { return BinHeader::kBytes + tokens * width; }
+int64_t ShardHeader::file_size() const { return offset + tokens * width; }
 
 void ShardHeader::check_file_size(int64_t size, const std::string& name) const {
   if (size == file_size()) return;
@@ -96,11 +130,9 @@ void check_ids(std::span<const Token> ids, int64_t vocab, const std::string& nam
 }
 
 Shard::Shard(const fs::path& path) : Shard(headless(path, 1)) {
-  std::string head(std::min(size_, BinHeader::kBytes), '\0');
-  file_->read_at(0, head.data(), std::ssize(head));
-  const ShardHeader header = ShardHeader::parse(head, path);
+  const ShardHeader header = ShardHeader::of(*open_file(path));
   header.check_file_size(size_, path);
-  offset_ = BinHeader::kBytes;
+  offset_ = header.offset;
   size_ = header.tokens;
   width_ = header.width;
 }

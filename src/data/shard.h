@@ -1,4 +1,4 @@
-// llm.c's token shards: a header of 256 int32 slots, then 16- or 32-bit ids.
+// Token shards. llm.c's have a header of 256 int32 slots, then 16- or 32-bit ids; RWKV's have the ids alone.
 #pragma once
 
 #include <cstdint>

@@ -2,10 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 
+#include "io/stream.h"
+#include "tokenizer/llmc_bin.h"
 #include "tokenizer/tokenizer.h"
 
 namespace lmsmith {
@@ -13,6 +16,12 @@ namespace lmsmith {
 struct ShardHeader {
   int width;  // bytes a token
   int64_t tokens;
+  int64_t offset = BinHeader::kBytes;  // of the first
+
+  // RWKV's and Megatron's .bin has no header, but an .idx beside it. Empty for a file without one.
+  static std::optional<ShardHeader> from_index_of(const fs::path& path);
+  // Of either kind. Nothing is taken from the stream.
+  static ShardHeader of(Stream& stream);
 
   static bool has_magic(std::string_view head);
   // From the first 1,024 bytes of a file, or all of a shorter one.

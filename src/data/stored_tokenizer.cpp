@@ -9,6 +9,7 @@
 namespace lmsmith {
 namespace {
 
+constexpr int64_t kWorldSize = 65536;  // RWKV's vocabulary
 constexpr int64_t kLlama3Size = 128256;
 constexpr Token kLlama3Delimiter = 128000;
 
@@ -39,9 +40,9 @@ std::optional<Tokenizer> tokenizer_of_shards(std::span<const DataFile> files) {
   }
   for (const DataFile& file : files) {
     if (file.content != Content::shard) continue;
-    const StreamPtr stream = file.open({});
-    const bool wide = ShardHeader::parse(stream->peek(BinHeader::kBytes), stream->name()).width == 4;
-    return wide ? Tokenizer::ids_only(kLlama3Size, kLlama3Delimiter) : Tokenizer::gpt2_ids();
+    const ShardHeader header = ShardHeader::of(*file.open({}));
+    if (header.offset == 0) return Tokenizer::ids_only(kWorldSize, 0);
+    return header.width == 4 ? Tokenizer::ids_only(kLlama3Size, kLlama3Delimiter) : Tokenizer::gpt2_ids();
   }
   return std::nullopt;
 }

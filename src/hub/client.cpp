@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cctype>
 #include <charconv>
+#include <nlohmann/json.hpp>
 #include <thread>
 
 #include "core/fail.h"
@@ -10,6 +11,7 @@
 #include "core/units.h"
 #include "hub/checksum.h"
 #include "hub/settings.h"
+#include "io/json.h"
 #include "io/log.h"
 #include "platform/process.h"
 #include "platform/random_access_file.h"
@@ -21,6 +23,8 @@ constexpr int kMostRedirects = 10;
 constexpr int kRetries = 5;
 constexpr int kRetriesUnanswered = 2;  // a machine with no network should hear so soon
 constexpr int kDamagedCopies = 3;
+constexpr int kMostPages = 1000;  // of a listing, with a thousand files each
+constexpr size_t kLargestPage = size_t{1} << 24;
 constexpr int64_t kLongestWait = 300;  // seconds: the window of the hub's rate limits
 
 int64_t number_in(std::string_view text) {
@@ -29,10 +33,15 @@ int64_t number_in(std::string_view text) {
   return error == std::errc() ? number : -1;
 }
 
-std::string url_of(const FileAddress& address) {
+std::string escaped_revision(const FileAddress& address) {
   std::string revision;
   for (const char& c : address.revision) revision += c == '/' ? "%2F" : std::string_view(&c, 1);
-  return fmt::format("{}/{}/resolve/{}/{}", endpoint(), address.repository, revision, address.file);
+  return revision;
+}
+
+std::string url_of(const FileAddress& address) {
+  if (!address.url.empty()) return address.url;
+  return fmt::format("{}/{}/resolve/{}/{}", endpoint(), address.repository, escaped_revision(address), address.file);
 }
 
 // The scheme, the host and the port.
@@ -175,6 +184,37 @@ RemoteFile Client::look_up(const FileAddress& address) {
     fail("{} came without a usable X-Repo-Commit and ETag; check that HF_ENDPOINT names a hub", url_of(address));
   remote.size = number_in(response.header(response.status == 200 ? "content-length" : "x-linked-size"));
   return remote;
+}
+
+std::map<std::string, int64_t> Client::list(FileAddress address) {
+  address.url = fmt::format("{}/api/{}/tree/{}{}{}?recursive=true", endpoint(), address.repository,
+                            escaped_revision(address), address.file.empty() ? "" : "/", address.file);
+  std::map<std::string, int64_t> files;
+  std::string body;
+  const BodySink append = [&](int64_t offset, std::string_view bytes) {
+    body.resize(offset);
+    if ((body += bytes).size() > kLargestPage) fail("{} does not end; check that HF_ENDPOINT names a hub", address.url);
+  };
+  for (int page = 0; page < kMostPages; ++page) {
+    body.clear();
+    Response response = send(address, 0, &append);
+    for (int failures = 0; back_off(address, response, failures); ++failures) response = send(address, 0, &append);
+    if (page == 0 && response.header("x-error-code") == "EntryNotFound") return files;
+    if (!response.failure.empty() || response.status >= 400) give_up(address, response);
+    try {
+      for (const Json& entry : parse_json(body, address.url)) {
+        if (entry.at("type") == "file") files[entry.at("path")] = entry.value("size", int64_t{0});
+      }
+    } catch (const Json::exception&) {
+      fail("{} is not a list of files; check that HF_ENDPOINT names a hub", address.url);
+    }
+    const std::string link = response.header("link");  // <URL>; rel="next"
+    const size_t end = link.rfind('>', link.find("rel=\"next\""));
+    if (!contains(link, "rel=\"next\"") || end == std::string::npos) return files;
+    const size_t start = link.rfind('<', end) + 1;
+    address.url = joined(address.url, link.substr(start, end - start));
+  }
+  refuse("{} has over a million files; name a folder in it", address.repository);
 }
 
 void Client::download(const FileAddress& address, const RemoteFile& remote, RandomAccessFile& partial) {

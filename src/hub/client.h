@@ -29,6 +29,7 @@ bool is_word(std::string_view text);
 
 struct FileAddress {
   std::string repository, revision, file;
+  std::string url;  // of something other than the file itself, such as a listing
 };
 
 struct RemoteFile {
@@ -44,6 +45,8 @@ class Client {
   RemoteFile look_up(const FileAddress& address);
   // Carries on from what `partial` holds, until it is the whole file and matches the ETag.
   void download(const FileAddress& address, const RemoteFile& remote, RandomAccessFile& partial);
+  // The size of every file in and below the folder `address.file`, by its path in the repository.
+  std::map<std::string, int64_t> list(FileAddress address);
 
  private:
   Response send(const FileAddress& address, int64_t from, const BodySink* sink);

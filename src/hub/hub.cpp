@@ -1,13 +1,20 @@
 // The cache has a folder for each repository: blobs/<etag> holds the bytes, snapshots/<commit>/<file> links to them,
-// refs/<revision> names the commit, and .no_exist/<commit>/<file> marks a file that the repository lacks. Only
-// .pending/<commit>/<file> is ours: it marks a file that an unfinished fetch had yet to ask for.
+// refs/<revision> names the commit, and .no_exist/<commit>/<file> marks a file that the repository lacks. Two
+// things are ours: .pending/<commit>/<file> marks a file that an unfinished fetch had yet to ask for, and .listed/ says
+// which of a dataset's files a path stands for.
 #include "hub/hub.h"
+
+#include <fmt/format.h>
+#include <fnmatch.h>
 
 #include <algorithm>
 #include <span>
+#include <sstream>
 
 #include "core/fail.h"
+#include "core/hash.h"
 #include "core/text.h"
+#include "core/units.h"
 #include "hub/client.h"
 #include "hub/settings.h"
 #include "io/log.h"
@@ -44,10 +51,12 @@ void write_mark(const fs::path& file) {
 
 class Repository {
  public:
-  explicit Repository(std::string_view name) : id_(name.substr(0, name.find('@'))) {
+  explicit Repository(std::string_view name, bool is_dataset = false) : id_(name.substr(0, name.find('@'))) {
     if (!is_well_formed(name)) refuse("'{}' is not a hub name; write owner/model or owner/model@revision", name);
     if (id_.size() < name.size()) revision_ = name.substr(id_.size() + 1);
-    folder_ = cache_root() / ("models--" + std::string(id_).replace(id_.find('/'), 1, "--"));
+    folder_ =
+        cache_root() / ((is_dataset ? "datasets--" : "models--") + std::string(id_).replace(id_.find('/'), 1, "--"));
+    if (is_dataset) id_ = "datasets/" + id_;
     commit_ = present(folder_ / "snapshots" / revision_) ? revision_ : first_line_of(folder_ / "refs" / revision_);
     if (!is_word(commit_) || !present(snapshot())) commit_.clear();
   }
@@ -84,6 +93,10 @@ class Repository {
     if (!commit_.empty()) fs::remove(mark(".pending", file), unmarked);
     return remote.exists;
   }
+
+  std::map<std::string, int64_t> list(const std::string& folder) { return client_.list(address_of(folder)); }
+  // Where the names of the files that `path` stands for are kept, once all of them are here.
+  fs::path listing(std::string_view path) const { return mark(".listed", fmt::format("{:016x}", hash_bytes(path))); }
 
   [[noreturn]] void refuse_missing(std::string_view file) const {
     refuse("{} has no {} at revision {} on {} (404); check that this is the repository that you want", id_, file,
@@ -136,7 +149,74 @@ class Repository {
   Client client_;
 };
 
+// Whether the file, or a folder that it is in, matches. `**` stands for any depth of folders.
+bool matches(std::string_view pattern, std::string_view file) {
+  if (pattern.empty()) return true;
+  if (file.empty()) return false;
+  const auto first = [](std::string_view path) { return std::string(path.substr(0, path.find('/'))); };
+  const auto rest = [&](std::string_view path) { return path.substr(std::min(first(path).size() + 1, path.size())); };
+  if (first(pattern) == "**") return matches(rest(pattern), file) || matches(pattern, rest(file));
+  return fnmatch(first(pattern).c_str(), first(file).c_str(), 0) == 0 && matches(rest(pattern), rest(file));
+}
+
+std::vector<std::string> download_dataset(Repository& repository, std::string_view url, const std::string& path,
+                                          const std::function<bool(const fs::path&)>& wanted) {
+  const size_t wildcard = path.find_first_of("*?[");
+  const std::string folder =
+      wildcard == std::string::npos ? path : fs::path(path.substr(0, wildcard)).parent_path().string();
+  if (!folder.empty() && !is_relative_path(folder)) refuse("{} has a path that is not plain; check it", url);
+  if (folder == path && wanted(path) && repository.download(std::array{path})) return {path};
+
+  std::vector<std::string> files;
+  int64_t bytes = 0;
+  for (const auto& [file, size] : repository.list(folder)) {
+    if (!matches(path, file) || contains("/" + file, "/.") || !wanted(file)) continue;
+    if (!is_relative_path(file))
+      refuse("{} has the file '{}', whose name is not plain; download it yourself", url, file);
+    files.push_back(file);
+    if (!repository.has(file)) bytes += std::clamp<int64_t>(size, 0, int64_t{1} << 42);
+  }
+  if (files.empty()) refuse("{} has no data files; check the path on {}", url, endpoint());
+  if (const auto room = static_cast<int64_t>(fs::space(nearest_existing(cache_root())).available); bytes > room)
+    refuse("{} is {}, but {} has room for {}; name a part of it, or set HF_HOME", url, format_bytes(bytes),
+           cache_root().string(), format_bytes(room));
+  if (bytes > 0) notice("fetching {}: {} in {}", url, format_bytes(bytes), counted(std::ssize(files), "file"));
+  for (const std::string& file : files) {
+    if (!repository.has(file) && !repository.download(std::array{file})) repository.refuse_missing(file);
+  }
+  return files;
+}
+
 }  // namespace
+
+std::vector<fs::path> fetch_dataset(std::string_view url, const std::function<bool(const fs::path&)>& wanted) {
+  constexpr std::string_view kStart = "hf://datasets/";
+  const std::string_view rest = url.substr(std::min(kStart.size(), url.size()));
+  const std::string_view name = rest.substr(0, rest.find('/', rest.find('/') + 1));
+  if (!url.starts_with(kStart) || !is_well_formed(name))
+    refuse("'{}' names no dataset; write hf://datasets/OWNER/NAME, then @REVISION or /PATH if you want them", url);
+  std::string path(rest.substr(std::min(name.size() + 1, rest.size())));
+  if (path.ends_with('/')) path.pop_back();
+
+  Repository repository(name, true);
+  std::vector<std::string> files;
+  if (is_relative_path(path) && repository.has(path) && fs::is_regular_file(repository.snapshot() / path))
+    files = {path};
+  std::istringstream listed(present(repository.listing(path)) ? read_file(repository.listing(path)) : "");
+  for (std::string file; std::getline(listed, file);) files.push_back(file);
+  if (files.empty() || !std::ranges::all_of(files, [&](const std::string& file) { return repository.has(file); })) {
+    if (offline())
+      refuse("the cache has no whole copy of {}, and HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE is set; unset it", url);
+    files = download_dataset(repository, url, path, wanted);
+    if (files[0] != path) {
+      make_folder(repository.listing(path).parent_path());
+      write_file(repository.listing(path), fmt::to_string(fmt::join(files, "\n")));
+    }
+  }
+  std::vector<fs::path> paths;
+  for (const std::string& file : files) paths.push_back(repository.snapshot() / file);
+  return paths;
+}
 
 bool is_name(std::string_view name) { return is_well_formed(name) && !present(name); }
 

@@ -1,6 +1,7 @@
 // Files from the Hugging Face hub, kept in the cache that Hugging Face's own libraries use.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -18,6 +19,12 @@ bool is_name(std::string_view name);
 // to go on without the file.
 fs::path fetch(std::string_view name, const std::vector<std::string>& required,
                const std::vector<std::string>& optional = {});
+
+constexpr std::string_view kScheme = "hf://";
+
+// The files of hf://datasets/OWNER/NAME[@REVISION][/PATH], made present, in order of name. PATH is a file, a folder or
+// a glob; of a folder's files, only the `wanted` are fetched.
+std::vector<fs::path> fetch_dataset(std::string_view url, const std::function<bool(const fs::path&)>& wanted);
 
 // The snapshot folder if the cache has one that no fetch left unfinished, else an empty path. Never uses the network.
 fs::path cached_snapshot(std::string_view name);

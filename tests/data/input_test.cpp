@@ -12,6 +12,7 @@
 #include "data/blocks.h"
 #include "data/decompress.h"
 #include "data/multiple_choice.h"
+#include "data/prepare.h"
 #include "fixture.h"
 #include "tokenizer/llmc_bin.h"
 
@@ -209,8 +210,9 @@ TEST_F(Input, NamesTheFileThePlaceAndTheCause) {
       {"a.txt", "\xEF\xBB\xBF", "empty", ""},
       {"a.txt", utf16(u"ab") + "c", "UTF-16", "before byte 7"},
       {"a.txt", utf16(u"no mark at all").substr(2), "UTF-16", "--raw"},
-      {"a.txt", "PAR1\x15", "Parquet", "JSON Lines"},
-      {"a.txt", "ARROW1\0\0"s, "Arrow", "JSON Lines"},
+      {"a.txt", "PAR1\x15", "", ""},
+      {"a.gz", gzip("PAR1\x15"), "Parquet", "the file itself"},
+      {"a.txt", "ARROW1\0\0"s, "", ""},
       {"a.txt", "version https://git-lfs.github.com/spec/v1\n", "Git LFS", "pull"},
       {"a.gz", "<html>not found</html>", "magic", "byte 0"},
       {"a.gz", gzip("text") + "trailing", "damaged", "gzip"},
@@ -241,6 +243,29 @@ TEST_F(Input, RefusesEveryTruncation) {
                   Refuses(file.first, size < (file.first == "a.xz" ? 6 : 4) ? "" : "truncated"))
           << size;
     }
+  }
+}
+
+TEST_F(Input, ReadsRwkvsTokensByEitherOfTheirNames) {
+  const std::string tokens = packed<uint16_t, uint16_t, uint16_t, uint16_t, uint16_t>(0x8B1F, 0, 65535, 7, 0);
+  const std::string index =
+      "MMIDIDX\0\0"s + packed(int64_t{1}, uint8_t{8}, int64_t{2}, int64_t{3}, 2, 3, int64_t{0}, int64_t{4});
+  folder_.write("d/a.bin", tokens);
+  folder_.write("d/a.idx", index + packed(int64_t{0}, int64_t{1}, int64_t{2}));
+  const auto read = [&](const char* spec) {
+    const DataOptions options{{folder_ / spec}};
+    return ids_of(open_for_evaluation(options, implied_tokenizer(options).value_or(small_bpe())));
+  };
+  for (const char* spec : {"d", "d/a", "d/a.bin", "d/a.idx", "d/a.*"})
+    EXPECT_THAT(read(spec), ElementsAre(0x8B1F, 0, 65535, 7, 0)) << spec;
+  prepare({{folder_ / "d"}}, Tokenizer::ids_only(65536), {folder_ / "out"});
+  EXPECT_EQ(read("out"), read("d"));
+
+  folder_.write("d/a.bin", tokens.substr(2));
+  EXPECT_THAT([&] { read("d"); }, Refuses("a.bin", "truncated"));
+  for (size_t size = 0; size < index.size(); ++size) {
+    std::ofstream(folder_ / "d/a.idx") << index.substr(0, size);
+    ASSERT_THAT([&] { read("d"); }, Refuses("a.idx")) << size;
   }
 }
 

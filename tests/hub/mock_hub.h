@@ -1,4 +1,4 @@
-// A hub on the loopback interface, with one repository: acme/tiny.
+// A hub on the loopback interface, with one model, acme/tiny, and one dataset of the same name and files.
 #pragma once
 
 #include <arpa/inet.h>
@@ -6,6 +6,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <cstring>
 #include <map>
 #include <mutex>
 #include <string>
@@ -85,13 +86,25 @@ class MockHub {
       return fmt::format("HTTP/1.1 {} -\r\n{}Content-Length: {}\r\nConnection: close\r\n\r\n", status, headers, length);
     };
     const size_t start = request.find('/');
-    const std::string path = request.substr(start, request.find(' ', start) - start);
+    std::string path = request.substr(start, request.find(' ', start) - start);
+    const bool of_dataset = path.starts_with("/datasets/");
+    if (of_dataset) path.erase(0, strlen("/datasets"));
     if (request.find(behaviour_.stumbles_on) != std::string::npos && behaviour_.stumbles-- > 0)
       return reply(behaviour_.status, behaviour_.headers, 0);
     if (path.starts_with("/acme/old/"))
       return reply(307, fmt::format("Location: {}/acme/tiny/{}\r\n", behaviour_.renamed_to, path.substr(10)), 0);
+    if (path.starts_with("/api/datasets/acme/tiny/tree/")) {  // a file a page
+      const size_t cursor = path.find("&cursor=");
+      const int64_t page = cursor == std::string::npos ? 0 : std::stol(path.substr(cursor + 8));
+      const auto& [name, contents] = *std::next(behaviour_.files.begin(), page);
+      const std::string body = fmt::format(R"([{{"type": "file", "path": "{}", "size": {}}}])", name, contents.size());
+      const std::string link =
+          fmt::format("Link: <{}{}&cursor={}>; rel=\"next\"\r\n", url_, path.substr(0, cursor), page + 1);
+      return reply(200, page + 1 < std::ssize(behaviour_.files) ? link : "", body.size()) + body;
+    }
     if (!path.starts_with("/acme/tiny/resolve/")) return reply(401, "", 0);
-    const auto file = behaviour_.files.find(path.substr(path.rfind('/') + 1));
+    const auto file = behaviour_.files.find(
+        path.substr((of_dataset ? path.find('/', strlen("/acme/tiny/resolve/")) : path.rfind('/')) + 1));
     if (file == behaviour_.files.end() && behaviour_.strips_error_codes) return reply(404, "", 0);
     if (file == behaviour_.files.end())
       return reply(404, fmt::format("X-Error-Code: EntryNotFound\r\nX-Repo-Commit: {}\r\n", kCommit), 0);

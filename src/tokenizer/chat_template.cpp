@@ -5,6 +5,7 @@
 
 #include "core/fail.h"
 #include "core/text.h"
+#include "io/stream.h"
 #include "tokenizer/jinja/template.h"
 #include "tokenizer/text_files.h"
 
@@ -150,13 +151,12 @@ void ChatRenderer::check_complete(const jinja::Text& text) const {
 }
 
 std::string read_chat_template(const fs::path& file) {
-  const MappedFile mapped(file);
-  const std::string_view source = without_utf8_mark(mapped.bytes());
-  if (source.size() > jinja::kMaxTemplateBytes)
+  if (MappedFile(file).bytes().size() > jinja::kMaxTemplateBytes)
     refuse("the chat template {} is longer than 1 MiB; shorten it", file.string());
+  std::string source = read_text(file);
   if (!is_utf8(source) || source.find('\0') != std::string_view::npos)
     refuse("the chat template {} is not in UTF-8; save it as UTF-8", file.string());
-  return std::string(source);
+  return source;
 }
 
 Tokenizer with_template_file(const Tokenizer& tokenizer, const std::optional<std::string>& file) {

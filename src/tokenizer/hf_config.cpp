@@ -7,6 +7,7 @@
 
 #include "core/fail.h"
 #include "core/text.h"
+#include "io/stream.h"
 #include "tokenizer/chat.h"
 #include "tokenizer/hf_json.h"
 #include "tokenizer/text_files.h"
@@ -58,7 +59,7 @@ constexpr TokenizerClass kTokenizerClasses[] = {
 
 Json read_object(const fs::path& path) {
   if (!fs::exists(path)) return Json::object();
-  Json value = parse_json(without_utf8_mark(MappedFile(path).bytes()), path.string());
+  Json value = read_json(path);
   if (!value.is_object()) refuse("{} is not a JSON object; mend or replace it", path.string());
   return value;
 }
@@ -181,7 +182,7 @@ class FolderReader {
 
   std::optional<TokenizerState> read_vocabulary() {
     if (const fs::path file = folder_ / kTokenizerJsonFile; fs::exists(file)) {
-      return parse_tokenizer_json(std::string(without_utf8_mark(MappedFile(file).bytes())), file, [&](Json& root) {
+      return parse_tokenizer_json(read_text(file), file, [&](Json& root) {
         // GPT-2's own repository names its class only in config.json, which may not have been fetched.
         const bool plain_gpt2 = json_member(root["model"], "vocab").size() == kGpt2Size;
         const std::string name = class_name();
@@ -283,8 +284,8 @@ class FolderReader {
     set_prefix_space(root, *known);
 
     root["model"]["vocab"] = read_object(folder_ / "vocab.json");
-    const MappedFile file(folder_ / "merges.txt");
-    std::string_view text = without_utf8_mark(file.bytes());
+    const std::string merges = read_text(folder_ / "merges.txt");
+    std::string_view text = merges;
     if (text.starts_with("#version")) take_line(text);
     while (!text.empty()) {
       if (const std::string_view line = trimmed(take_line(text)); !line.empty())

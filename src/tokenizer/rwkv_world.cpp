@@ -26,10 +26,7 @@ std::optional<std::string> python_literal(std::string_view text) {
 
 }  // namespace
 
-bool is_world_vocabulary(std::string_view bytes) {
-  bytes = without_utf8_mark(bytes);
-  return bytes.starts_with("1 '") || bytes.starts_with("1 b'");
-}
+bool is_world_vocabulary(std::string_view bytes) { return bytes.starts_with("1 '") || bytes.starts_with("1 b'"); }
 
 Tokenizer parse_world_vocabulary(std::string_view bytes, const std::string& name) {
   Json root = empty_tokenizer_json();
@@ -37,7 +34,6 @@ Tokenizer parse_world_vocabulary(std::string_view bytes, const std::string& name
   root["added_tokens"].push_back(added_token_json(0, kEndOfText, true));
   root["model"] = Json::parse(kGreedyModel);
   Json& vocab = root["model"]["vocab"];
-  bytes = without_utf8_mark(bytes);
   for (int64_t number = 1; !bytes.empty(); ++number) {
     const std::string_view line = trimmed(take_line(bytes));
     if (line.empty()) continue;

@@ -4,6 +4,7 @@
 #include "core/fail.h"
 #include "core/text.h"
 #include "hub/hub.h"
+#include "io/stream.h"
 #include "tokenizer/hf_config.h"
 #include "tokenizer/hf_json.h"
 #include "tokenizer/llmc_bin.h"
@@ -49,7 +50,8 @@ Tokenizer load_from_hub(std::string_view name) {
 
 Tokenizer load_file(const fs::path& path) {
   const MappedFile file(path);
-  if (is_world_vocabulary(file.bytes())) return parse_world_vocabulary(file.bytes(), path);
+  const std::string start(as_utf8(open_file(path))->peek(64).substr(0, 64));
+  if (is_world_vocabulary(start)) return parse_world_vocabulary(read_text(path), path);
   const BinHeader header = BinHeader::peek(file.bytes());
   if (header.magic == BinHeader::kTokenizer) return parse_llmc_tokenizer(file.bytes(), path);
   if (header.magic == BinHeader::kModel) {
@@ -63,10 +65,10 @@ Tokenizer load_file(const fs::path& path) {
   const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";
   if (path.filename() == kTokenizerJsonFile || path.filename() == "vocab.json" || path.filename() == "merges.txt")
     return load_folder(folder, folder.string());
-  if (!contains(file.bytes().substr(0, 64), "{"))
+  if (!contains(start, "{"))
     refuse("{} is neither a tokenizer.json nor an llm.c tokenizer: its magic number at byte 0 is {}, not {}",
            path.string(), header.magic, BinHeader::kTokenizer);
-  return make_tokenizer(parse_tokenizer_json(std::string(without_utf8_mark(file.bytes())), path));
+  return make_tokenizer(parse_tokenizer_json(read_text(path), path));
 }
 
 bool lacks_gpt2_files(const Tokenizer& tokenizer) {

@@ -8,10 +8,6 @@
 
 namespace lmsmith {
 
-inline std::string_view without_utf8_mark(std::string_view text) {
-  return text.substr(text.starts_with("\xEF\xBB\xBF") ? 3 : 0);
-}
-
 // Removes the first line from `text`, and returns it without its line feed.
 inline std::string_view take_line(std::string_view& text) {
   const std::string_view line = text.substr(0, text.find('\n'));

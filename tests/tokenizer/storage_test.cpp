@@ -132,6 +132,8 @@ TEST_F(TokenizerConfig, RefusesWhatItCannotHonour) {
   folder_.write("chat_template.jinja", std::string("\xFF\xFE"
                                                    "a\0",
                                                    4));
+  EXPECT_EQ(load("{}").chat_template(), "a");
+  folder_.write("chat_template.jinja", "caf\xE9");
   EXPECT_THAT([&] { load("{}"); }, Refuses("chat_template.jinja", "UTF-8"));
   folder_.write("chat_template.jinja",
                 "\xEF\xBB\xBF"

@@ -115,6 +115,30 @@ TEST_F(UsersData, AnEditInTheMiddleOfALargeFileStopsTheResume) {
   EXPECT_THAT(train("run", flags + "3", 2).err, HasSubstr("changed"));
 }
 
+// Each was stopped after step 2 of 4, on data that is read and divided in another way today. The losses are those that
+// the lmsmith of its day went on to give.
+TEST_F(UsersData, AStoredRunKeepsItsReadingAndDivision) {
+  if (!fs::exists(LMSMITH_STORED_RUNS)) GTEST_SKIP() << "the source tree is not here";
+  std::string documents;
+  std::string chats;
+  for (int i = 0; i < 40; ++i) {
+    const Json reply = {{"role", "assistant"}, {"content", fmt::format("reply {}", i)}, {"weight", 0}};
+    documents += dump_json({{"text", fmt::format("document {}", i)}, {"messages", Json::array({reply})}}) + "\n";
+    chats += dump_json({{"system", "s"}, {"label", false}, {"messages", Json::array({reply})}}) + "\n";
+  }
+  folder_.write("documents/train.jsonl", documents);
+  folder_.write("documents/validation.csv", "id,text\n1,a table as prose\n");
+  folder_.write("chats/chats.jsonl", chats);
+  for (const auto& [data, last_loss, val_loss] :
+       {std::tuple<std::string, double, double>{"documents", 4.594048, 4.904276}, {"chats", 4.398192, 4.386794}}) {
+    fs::copy(fs::path(LMSMITH_STORED_RUNS) / ("v1_" + data), folder_ / ("run_" + data), fs::copy_options::recursive);
+    run(fmt::format("train --data {0} --out run_{0} --stop-after 3", data));
+    run(fmt::format("train --out run_{}", data));
+    EXPECT_NEAR(metric("run_" + data).at(3), last_loss, 1e-5);
+    EXPECT_NEAR(metric("run_" + data, "val_loss").at(0), val_loss, 1e-5);
+  }
+}
+
 TEST_F(UsersData, FieldsThatAreNotReadCostNoMemory) {
 #ifdef __SANITIZE_ADDRESS__
   GTEST_SKIP() << "the sanitizer holds on to freed memory";

@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <variant>
 
-#include "cli/command.h"
+#include "cli/train_flags.h"
 #include "compat/llmc/run.h"
 #include "core/fail.h"
+#include "platform/process.h"
 
 namespace lmsmith {
 namespace {
@@ -124,9 +125,7 @@ int llmc_command(Flags& command_line) {
     refuse("-pi {} is not known; use mpi, tcp or fs", options.start_method);
   }
   options.device.threads = static_cast<int>(threads);
-  const os::StopRequest stop = llmc::run(options, print_line);
-  if (stop == os::StopRequest::none) return 0;
-  return stop == os::StopRequest::interrupt ? kInterrupted : kTryAgain;
+  return exit_status_of(llmc::run(options, print_line));
 }
 
 const Registration kLlmcCommand(

@@ -9,7 +9,6 @@
 #include "io/log.h"
 #include "io/output.h"
 #include "lmsmith/train.h"
-#include "train/config/stored_config.h"
 #include "train/loop/launch.h"
 #include "train/loop/ranks.h"
 
@@ -96,19 +95,18 @@ int train_command(Flags& flags) {
   flags.parse();
   const TrainOptions options = train_flags.options();
   if (dry_run) {
-    if (dist::find_place().rank == 0) show_plan(prepare_dry_run(options), json);
+    if (dist::Ranks alone; dist::find_place().rank == 0) show_plan(prepare_launch(options, alone, true), json);
     return 0;
   }
   // The library never sees this input. A run's own settings are how it resumes.
   const fs::path stored = fs::path(options.out.value_or("")) / kRunConfigName;
   if (std::error_code absent;
-      options.out && fs::equivalent(train_flags.config(), stored, absent) && !is_stored_config(stored))
+      options.out && fs::equivalent(train_flags.config(), stored, absent) && !is_saved_settings(stored))
     check_replaceable({.path = *options.out, .inputs = {stored}}, stored, false);
   if (const std::optional<int> status = options.out ? start_ranks(options) : std::nullopt) return *status;
   const TrainResult result = train(options, {.catch_signals = true});
   if (dist::find_place().rank == 0) show_result(result, options.out.value_or(""), json);
-  if (result.ending == Ending::interrupted) return kInterrupted;
-  return result.ending == Ending::terminated ? kTryAgain : 0;
+  return exit_status_of(result.ending);
 }
 
 const Registration kTrainCommand(

@@ -3,10 +3,14 @@
 
 #include <optional>
 
-#include "cli/flags.h"
-#include "lmsmith/options.h"
+#include "cli/command.h"
+#include "lmsmith/train.h"
 
 namespace lmsmith {
+
+inline int exit_status_of(Ending ending) {
+  return ending == Ending::interrupted ? kInterrupted : (ending == Ending::terminated ? kTryAgain : 0);
+}
 
 class TrainFlags {
  public:

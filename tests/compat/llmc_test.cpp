@@ -86,7 +86,7 @@ class LlmcRun : public testing::Test {
 
   std::string train() const {
     std::string printed;
-    EXPECT_EQ(run(options_, [&](std::string_view text) { printed += text; }), os::StopRequest::none);
+    EXPECT_EQ(run(options_, [&](std::string_view text) { printed += text; }), Ending::finished);
     return printed;
   }
 

@@ -7,7 +7,7 @@
 #include "infer/inference.h"
 #include "support/testing.h"
 #include "train/checkpoint/checkpoint.h"
-#include "train/config/defaults.h"
+#include "train/config/saved_settings.h"
 #include "train/config/settings.h"
 #include "train/log/monitor.h"
 #include "train/loop/train_step.h"
@@ -200,12 +200,13 @@ TEST(Defaults, GrowWithTheDataAndTheDevice) {
 
 TEST(Defaults, Gpt2KeepsItsOwnRecipeAndTheOptimizerChangesNoSize) {
   const Situation situation{.gpu = true, .vocab = 50257, .tokens = 100'000'000};
-  const auto resolved = [&](TrainOptions options) {
-    const ModelConfig model = choose_model(options, situation);
-    options.seq = model.context;
-    options.qk_norm = model.qk_norm;
-    choose_training(options, model, situation, situation.tokens / model.context);
-    return options;
+  const auto resolved = [&](const TrainOptions& request) {
+    StepConfig step{.model = choose_model(request, situation)};
+    step.optimizer = choose_optimizer(request, step.model);
+    step.seq = choose_seq(request, step.model, situation);
+    step.batch = choose_batch(request, step, situation, situation.tokens / step.seq);
+    const Schedule schedule = choose_schedule(request, step, situation, situation.tokens / step.seq);
+    return SavedSettings(request, {.schedule = schedule, .step = step}).flags();
   };
   const TrainOptions gpt2 = resolved({.model = "gpt2-124m"});
   EXPECT_EQ(std::tie(gpt2.opt, gpt2.schedule, gpt2.lr, gpt2.weight_decay), std::tuple("adamw", "cosine", 6e-4, 0.1));
@@ -277,9 +278,9 @@ TEST(Progress, ComesBackAndRefusesWhatAFieldCannotHold) {
 }
 
 TEST(Monitor, WarnsOnlyOfStepsFarSlowerThanExpected) {
-  const Pace pace{.expected_seconds = 0.5, .gpu = true};
-  EXPECT_FALSE(slowness_warning(pace, 1.5));
-  EXPECT_THAT(slowness_warning(pace, 49).value_or(""),
+  const StepTimes times{.expected_seconds = 0.5, .gpu = true};
+  EXPECT_FALSE(slowness_warning(times, 1.5));
+  EXPECT_THAT(slowness_warning(times, 49).value_or(""),
               testing::AllOf(HasSubstr("98 times"), HasSubstr("--memory-limit")));
 }
 

@@ -3,11 +3,11 @@
 #include "compat/llmc/plan.h"
 #include "compat/llmc/sampler.h"
 #include "core/fail.h"
-#include "core/stopwatch.h"
 #include "core/units.h"
 #include "io/log.h"
-#include "train/checkpoint/snapshot.h"
+#include "train/checkpoint/saver.h"
 #include "train/loop/ranks.h"
+#include "train/loop/trainer.h"
 #include "train/plan/fit.h"
 
 namespace lmsmith::llmc {
@@ -98,62 +98,52 @@ class Speed {
   double last_ = 0, total_ = 0, average_ = 0;
 };
 
-class Run {
+class LlmcTrainer : public Trainer {
  public:
-  Run(const Options& options, const Print& print, dist::Ranks& processes)
-      : options_(options),
+  LlmcTrainer(const Options& options, const Plan& plan, TrainStep& device, dist::Ranks& processes, const Print& print)
+      : Trainer(device, processes,
+                {plan.schedule, {options.val_every, options.sample_every, options.save_every}, INFINITY, true},
+                {.step = plan.start.state.step}),
+        options_(options),
         print_(print),
-        processes_(processes),
-        plan_(options, processes),
-        loaders_(loaders_of(options, plan_)),
-        device_step_(backend(), program_of(options, plan_, processes)),
-        extra_(plan_.start.extra.value_or(Extra{.counters = device_step_.counters()})),
-        step_(plan_.start.state.step) {
+        plan_(plan),
+        loaders_(loaders_of(options, plan)),
+        extra_(plan.start.extra.value_or(Extra{.counters = device.counters()})) {
     load();
     processes.barrier();  // all have read the folder
-    if (!options.out.empty() && processes.leads()) folder_.emplace(options, step_);
+    if (!options.out.empty() && processes.leads()) folder_.emplace(options, progress_.step);
   }
 
-  os::StopRequest loop() {
+  Ending run() {
     print_settings();
     const os::StopSignals signals;
-    for (const int64_t first = step_;; ++step_) {
-      const bool last = step_ == plan_.schedule.steps;
-      const auto due = [&](int64_t interval) { return interval > 0 && (last || (step_ > 0 && step_ % interval == 0)); };
-      processes_.set_step(std::min(step_ + 1, plan_.schedule.steps));
-      const os::StopRequest stop = std::ranges::max(processes_.all_values_of(os::StopSignals::request()));
-      if (stop != os::StopRequest::none && !last) {
-        if (step_ > first) save();
-        processes_.barrier();
-        return stop;
-      }
-      if (step_ == 0 || due(options_.val_every)) validate();
-      if (!plan_.hellaswag.empty() && due(options_.val_every)) score_hellaswag();
-      if (due(options_.sample_every) && !diverged_ && processes_.leads()) sample();
-      if (due(options_.save_every) && (step_ > first || first == 0)) save();
-      if (last) break;
-      train();
-    }
-    say("total average iteration time: {:f} ms", 1000 * speed_.mean_seconds());
-    return os::StopRequest::none;
+    // llm.c validates and samples before a step, so a resumed run repeats what its checkpoint's step had.
+    const int64_t first = progress_.step;
+    const auto due = [&](int64_t every) { return every > 0 && (finished() || (first > 0 && first % every == 0)); };
+    if (first == 0 || due(options_.val_every)) score(due(options_.val_every));
+    if (due(options_.sample_every) && ranks_.leads()) sample();
+    if (first == 0 && finished()) save({});
+    std::optional<Ending> ending = finished() ? std::optional(Ending::finished) : std::nullopt;
+    while (!ending) ending = step();
+    if (finished()) say("total average iteration time: {:f} ms", 1000 * speed_.mean_seconds());
+    ranks_.barrier();
+    return *ending;
   }
 
  private:
-  Backend& backend() { return *plan_.device.backend; }
+  bool finished() const { return progress_.step == plan_.schedule.steps; }
+  bool stopping() const { return !finished() && os::StopSignals::request() != os::StopRequest::none; }
+  Backend& backend() const { return *plan_.device.backend; }
   const ModelConfig& config() const { return plan_.start.model.config; }
   DType file_type() const { return storage_type(plan_.device.precision) == DType::bf16 ? DType::bf16 : DType::f32; }
 
   template <class... Args>
   void say(fmt::format_string<Args...> line, Args&&... args) {
-    if (processes_.leads()) print_(fmt::format(line, std::forward<Args>(args)...) + "\n");
-  }
-
-  void log(const std::string& line) {
-    if (folder_) folder_->log(step_, line);
+    if (ranks_.leads()) print_(fmt::format(line, std::forward<Args>(args)...) + "\n");
   }
 
   const Tensor& moment(const Parameter& parameter, std::string_view which) const {
-    const std::vector<CarriedTensor>& carried = device_step_.layout().carried;
+    const std::vector<CarriedTensor>& carried = device_.layout().carried;
     const auto found = std::ranges::find(carried, fmt::format("{}.{}", parameter.name, which), &CarriedTensor::name);
     if (found == carried.end()) fail("the optimizer keeps no {} of {}", which, parameter.name);
     return found->tensor;
@@ -167,45 +157,45 @@ class Run {
       if (file_type() != DType::bf16) return;
       for (float& value : std::span(values, parameter.size())) value = from_bf16(to_bf16(value));
     };
-    device_step_.load(state.master ? state.master : rounded);
+    device_.load(state.master ? state.master : rounded);
     if (!state.first_moment) return;
-    for (const Parameter& parameter : device_step_.parameters().list()) {
+    for (const Parameter& parameter : device_.parameters().list()) {
       std::vector<float> values(parameter.size());
       state.first_moment(parameter, values.data());
-      device_step_.executable().write(moment(parameter, "first_moment"), values.data());
+      device_.executable().write(moment(parameter, "first_moment"), values.data());
       state.second_moment(parameter, values.data());
-      device_step_.executable().write(moment(parameter, "second_moment"), values.data());
+      device_.executable().write(moment(parameter, "second_moment"), values.data());
     }
-    count_updates(step_, plan_.device.precision == Precision::fp16 ? extra_.counters : device_step_.counters());
+    count_updates(progress_.step, plan_.device.precision == Precision::fp16 ? extra_.counters : device_.counters());
   }
 
   // llm.c's bias correction counts steps, skipped ones included.
   void count_updates(int64_t updates, StepCounters counters) {
     counters.updates = updates;
-    device_step_.set_counters(counters);
+    device_.set_counters(counters);
   }
 
-  void save() {
-    if (options_.out.empty() || diverged_) return;
-    ReadTensor read = [this](const Tensor& tensor, void* bytes) { device_step_.executable().download(tensor, bytes); };
-    Snapshot snapshot(device_step_, processes_);
-    if (!device_step_.layout().shared_out.empty()) {
-      snapshot.take(true);
-      read = snapshot.reader();
-    }
+  void save(const SaveRequest& /*request*/) override {
+    if (options_.out.empty() || (finished() && options_.save_every == 0)) return;
+    Saver(device_, ranks_, false).save({.checkpoint = true, .last = true}, [&](const ReadTensor& read) {
+      write(read);
+    });
+  }
+
+  void write(const ReadTensor& read) {
     if (!folder_) return;
     OutputFolder& folder = *folder_;
-    say("Writing checkpoint at step {}", step_);
+    say("Writing checkpoint at step {}", progress_.step);
     const auto moments = [&](std::string_view which) {
       return [&, which](const Parameter& p, float* values) { read(moment(p, which), values); };
     };
-    const WeightSource weights = weights_from(device_step_.parameters(), read);
-    LlmcState state{step_, moments("first_moment"), moments("second_moment")};
+    const WeightSource weights = weights_from(device_.parameters(), read);
+    LlmcState state{progress_.step, moments("first_moment"), moments("second_moment")};
     if (options_.master_weights == 1 || file_type() != DType::f32) state.master = weights;
     for (const Loader& loader : loaders_) state.loaders.push_back(loader.state());
     extra_.data_tokens = plan_.train.tokens();
-    extra_.head_chunk = device_step_.layout().strategy.head_chunk;
-    extra_.counters = device_step_.counters();
+    extra_.head_chunk = device_.layout().strategy.head_chunk;
+    extra_.counters = device_.counters();
     folder.save({Model{config(), plan_.tokenizer, weights}, file_type(), state, extra_});
   }
 
@@ -229,36 +219,40 @@ class Run {
     row("output folder", options_.out.empty() ? "none" : options_.out);
   }
 
-  void validate() {
-    Scorer& scorer = device_step_.scorer();
+  void validate(StepMetrics& /*metrics*/) override {
+    if (ranks_.sum_of(stopping() ? 1 : 0) == 0) score(true);
+  }
+
+  void score(bool with_hellaswag) {
+    Scorer& scorer = device_.scorer();
     double nats = 0;
-    for (int64_t rank = processes_.rank(); rank < plan_.ranks; rank += processes_.count()) {
+    for (int64_t rank = ranks_.rank(); rank < plan_.ranks; rank += ranks_.count()) {
       Loader loader(plan_.validation, rank, false);
       for (int64_t batch = 0; batch < plan_.validation_batches; ++batch) {
         loader.next(scorer.inputs(), scorer.targets());
         for (const float loss : scorer.run()) nats += loss;
       }
     }
-    const double loss = processes_.sum_of(nats) /
-                        static_cast<double>(plan_.ranks * plan_.validation_batches * plan_.validation.stripe());
+    const double loss =
+        ranks_.sum_of(nats) / static_cast<double>(plan_.ranks * plan_.validation_batches * plan_.validation.stripe());
     say("val loss {:f}", loss);
-    log(fmt::format("tel:{:.4f}", loss));
-    if (!std::isfinite(loss)) fail("the validation loss is not finite after step {}; lower -l or raise -u", step_);
-  }
+    if (folder_) folder_->log(progress_.step, fmt::format("tel:{:.4f}", loss));
+    if (!std::isfinite(loss))
+      fail("the validation loss is not finite after step {}; lower -l or raise -u", progress_.step);
 
-  void score_hellaswag() {
+    if (!with_hellaswag || plan_.hellaswag.empty()) return;
     const auto start_of = [&](int rank) {
-      return plan_.hellaswag.begin() + std::ssize(plan_.hellaswag) * rank / processes_.count();
+      return plan_.hellaswag.begin() + std::ssize(plan_.hellaswag) * rank / ranks_.count();
     };
-    const ChoiceScore own =
-        score_choices(device_step_.scorer(), {start_of(processes_.rank()), start_of(processes_.rank() + 1)});
-    const ChoiceScore score{processes_.sum_of(own.items), processes_.sum_of(own.correct)};
+    const ChoiceScore own = score_choices(device_.scorer(), {start_of(ranks_.rank()), start_of(ranks_.rank() + 1)});
+    const ChoiceScore score{ranks_.sum_of(own.items), ranks_.sum_of(own.correct)};
     say("HellaSwag: {}/{} = {:f}", score.correct, score.items, score.accuracy());
-    log(fmt::format("eval:{:.4f}", score.accuracy()));
+    if (folder_) folder_->log(progress_.step, fmt::format("eval:{:.4f}", score.accuracy()));
   }
 
-  void sample() {
-    say("generating:\n---\n{}\n---", sample_text(device_step_.decoder(), plan_.tokenizer, options_.sample_length));
+  void sample() override {
+    if (stopping()) return;
+    say("generating:\n---\n{}\n---", sample_text(device_.decoder(), plan_.tokenizer, options_.sample_length));
   }
 
   bool is_outlier(const StepOutcome& outcome) {
@@ -271,52 +265,50 @@ class Run {
     return by_loss || by_norm;
   }
 
-  void train() {
+  // The loaders give the step's micro-batches in turn, and every process moves all of them on.
+  void skip_to(int64_t sequence) {
+    while (turn_ < sequence / options_.rows) loaders_[turn_++ % plan_.ranks].skip();
+  }
+
+  StepRequest next_batch() override {
     if (options_.overfit == 1) std::ranges::for_each(loaders_, &Loader::start_epoch);
     loss_z_ = norm_z_ = NAN;
-    // The loaders give the step's micro-batches in turn, and every process moves all of them on.
-    int64_t turn = 0;
-    const auto skip_to = [&](int64_t sequence) {
-      while (turn < sequence / options_.rows) loaders_[turn++ % plan_.ranks].skip();
-    };
-    const auto fill = [&](int64_t first, int64_t count, Batch& batch) {
+    turn_ = 0;
+    const auto fill = [this](int64_t first, int64_t count, Batch& batch) {
       skip_to(first);
       const Batch::Rows rows = batch.add(count);
-      loaders_[turn++ % plan_.ranks].next(rows.tokens, rows.targets);
+      loaders_[turn_++ % plan_.ranks].next(rows.tokens, rows.targets);
     };
-    const double rate = plan_.schedule.rate(step_);
-    const Stopwatch watch;
-    const StepOutcome outcome = device_step_.run({.step = step_,
-                                                  .rate = rate,
-                                                  .counted_tokens = plan_.step_tokens,
-                                                  .fill = fill,
-                                                  .veto = [&](const StepOutcome& seen) { return is_outlier(seen); }});
-    skip_to(device_step_.layout().config.batch);
-    backend().synchronize();
-    const double seconds = watch.seconds();
+    return {.counted_tokens = plan_.step_tokens, .fill = fill, .veto = [this](const StepOutcome& seen) {
+              return is_outlier(seen);
+            }};
+  }
 
-    if (!outcome.updated) count_updates(step_ + 1, device_step_.counters());
-    if (!outcome.finite) say("skipping update due to a loss or gradient that is not finite");
-    report(outcome, rate, seconds);
-    bad_steps_ = outcome.finite ? 0 : bad_steps_ + 1;
-    diverged_ = !std::isfinite(outcome.loss);
-    if (bad_steps_ == kMostBadStepsInARow || (diverged_ && step_ + 1 == plan_.schedule.steps)) {
-      fail("the loss or gradient has not been finite since step {}; lower -l or raise -u", step_ + 2 - bad_steps_);
+  void after_update(const StepMetrics& metrics) override {
+    skip_to(device_.layout().config.batch);
+    if (device_.counters().updates != metrics.step) count_updates(metrics.step, device_.counters());
+    if (metrics.skipped) say("skipping update due to a loss or gradient that is not finite");
+    report(metrics);
+    bad_steps_ = metrics.skipped ? bad_steps_ + 1 : 0;
+    if (bad_steps_ == kMostBadStepsInARow || (!std::isfinite(metrics.loss) && finished())) {
+      fail("the loss or gradient has not been finite since step {}; lower -l or raise -u",
+           metrics.step + 1 - bad_steps_);
     }
   }
 
-  void report(const StepOutcome& outcome, double rate, double seconds) {
+  void report(const StepMetrics& m) {
+    const double seconds = m.ms / 1000;
     // llm.c's count of the work, so that the figures compare.
     const auto tokens = static_cast<double>(plan_.step_tokens);
     const double flops =
         6 * tokens * static_cast<double>(padded_parameters_ + config().layers * config().width * options_.length);
-    const double peak = processes_.count() * backend().peak_flops(plan_.device.precision);
+    const double peak = ranks_.count() * backend().peak_flops(plan_.device.precision);
     say("step {:4}/{} | loss {:7.6f} ({:+.2f}z)| norm {:6.4f} ({:+.2f}z)| lr {:.2e} | {:.2f} ms | {:.1f}% bf16 MFU | "
         "{:.0f} tok/s",
-        step_ + 1, plan_.schedule.steps, outcome.loss, loss_z_, outcome.grad_norm, norm_z_, rate, 1000 * seconds,
+        m.step, plan_.schedule.steps, m.loss, loss_z_, m.grad_norm, norm_z_, m.lr, m.ms,
         peak > 0 ? 100 * flops / (seconds * peak) : 0, tokens * speed_.add(seconds));
-    log(fmt::format("trl:{:.4f} lr:{:.6f} norm:{:.2f}", outcome.loss, rate, outcome.grad_norm));
-    if (options_.status_every > 0 && (step_ + 1) % options_.status_every == 0) {
+    if (folder_) folder_->log(m.step - 1, fmt::format("trl:{:.4f} lr:{:.6f} norm:{:.2f}", m.loss, m.lr, m.grad_norm));
+    if (options_.status_every > 0 && m.step % options_.status_every == 0) {
       const MemoryUse memory = backend().memory();
       say("{:18}{} | memory {} used, {} free", "", backend().info().name, format_bytes(memory.process),
           format_bytes(memory.free));
@@ -325,26 +317,27 @@ class Run {
 
   const Options& options_;
   const Print& print_;
-  dist::Ranks& processes_;
-  Plan plan_;
+  const Plan& plan_;
   std::vector<Loader> loaders_;  // one a rank
-  TrainStep device_step_;
   Extra extra_;
   std::optional<OutputFolder> folder_;
-  int64_t step_;
   int64_t padded_parameters_ = LlmcLayout(config()).size;
+  int64_t turn_ = 0;  // the step's next micro-batch
   int64_t bad_steps_ = 0;
-  bool diverged_ = false;  // the last loss was not finite, so the weights must not displace a checkpoint
   double loss_z_ = NAN, norm_z_ = NAN;
   Speed speed_;
 };
 
 }  // namespace
 
-os::StopRequest run(const Options& options, const Print& print) {
-  os::StopRequest stop = os::StopRequest::none;
-  dist::Ranks::run(job_of(options), [&](dist::Ranks& processes) { stop = Run(options, print, processes).loop(); });
-  return stop;
+Ending run(const Options& options, const Print& print) {
+  Ending ending = Ending::finished;
+  dist::Ranks::run(job_of(options), [&](dist::Ranks& processes) {
+    const Plan plan(options, processes);
+    TrainStep device(*plan.device.backend, program_of(options, plan, processes));
+    ending = LlmcTrainer(options, plan, device, processes, print).run();
+  });
+  return ending;
 }
 
 }  // namespace lmsmith::llmc

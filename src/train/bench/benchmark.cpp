@@ -33,9 +33,10 @@ void fill_randomly(const StepConfig& config, int64_t step, int64_t first, const 
 Benchmark::Benchmark(const Device& device, const TrainOptions& options, dist::Ranks& ranks)
     : device_(device),
       ranks_(ranks),
-      recipe_(make_recipe(for_benchmark(options), {}, device.is_gpu(), device.precision)) {
+      recipe_(make_recipe(for_benchmark(options), {}, device.is_gpu(), device.precision)),
+      run_options_(run_options_of(options)) {
   recipe_.step.sharing = Sharing::of(ranks.rank(), ranks.count(), options.zero.value_or(0));
-  compare_recipes(ranks, recipe_, 0);
+  compare_recipes(ranks, recipe_, {for_benchmark(options), recipe_}, 0);
   const StepConfig& config = recipe_.step;
   const FitRequest request = fit_request_of(options);
   const Budget budget = Budget::of(*device.backend, request.memory_limit, ranks.local_count());
@@ -49,7 +50,7 @@ Benchmark::Benchmark(const Device& device, const TrainOptions& options, dist::Ra
 }
 
 void Benchmark::start() {
-  step_ = std::make_unique<TrainStep>(*device_.backend, std::move(program_), run_options_of(recipe_.settings));
+  step_ = std::make_unique<TrainStep>(*device_.backend, std::move(program_), run_options_);
   step_->load(recipe_.start.weights);
 }
 

@@ -28,6 +28,7 @@ class Benchmark {
   const Device& device_;
   dist::Ranks& ranks_;
   Recipe recipe_;
+  RunOptions run_options_;
   StepProgram program_;  // until it starts
   std::unique_ptr<TrainStep> step_;
   int64_t planned_bytes_ = 0;

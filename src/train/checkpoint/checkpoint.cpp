@@ -10,7 +10,7 @@ namespace lmsmith {
 namespace {
 
 constexpr const char* kProgressName = "progress.json";
-constexpr const char* kCarriedName = "optimizer.safetensors";
+constexpr const char* kOptimizerName = "optimizer.safetensors";
 
 // Calls `visit(key, field)` for every field, so that saving and loading cannot drift apart.
 template <class P, class Visit>
@@ -83,11 +83,11 @@ Progress load_progress(const fs::path& checkpoint) {
   return progress;
 }
 
-void save_carried(const fs::path& checkpoint, const StepLayout& layout, const ReadTensor& read) {
+void save_optimizer_state(const fs::path& checkpoint, const StepLayout& layout, const ReadTensor& read) {
   std::vector<TensorInfo> tensors;
   tensors.reserve(layout.carried.size());
   for (const CarriedTensor& carried : layout.carried) tensors.push_back(info_of(carried));
-  SafetensorsWriter file(checkpoint / kCarriedName, tensors);
+  SafetensorsWriter file(checkpoint / kOptimizerName, tensors);
   std::vector<std::byte> bytes;
   for (const CarriedTensor& carried : layout.carried) {
     bytes.resize(carried.tensor.bytes());
@@ -97,8 +97,8 @@ void save_carried(const fs::path& checkpoint, const StepLayout& layout, const Re
   file.commit();
 }
 
-void load_carried(const fs::path& checkpoint, const StepCounters& counters, TrainStep& step) {
-  const SafetensorsReader file(checkpoint / kCarriedName);
+void load_optimizer_state(const fs::path& checkpoint, const StepCounters& counters, TrainStep& step) {
+  const SafetensorsReader file(checkpoint / kOptimizerName);
   step.set_counters(counters);
 
   std::vector<std::byte> bytes;

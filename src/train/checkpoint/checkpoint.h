@@ -19,13 +19,20 @@ struct Progress {
   uint64_t validation_fingerprint = 0;
 };
 
+struct SaveRequest {
+  Progress progress;
+  bool best = false;
+  bool checkpoint = false;
+  bool last = false;  // no training follows
+};
+
 void save_progress(const fs::path& checkpoint, const Progress& progress);
 Progress load_progress(const fs::path& checkpoint);
 
 // Copies a tensor's bytes to the host, from the device or from a copy of what it held.
 using ReadTensor = std::function<void(const Tensor&, void* bytes)>;
 
-void save_carried(const fs::path& checkpoint, const StepLayout& layout, const ReadTensor& read);
-void load_carried(const fs::path& checkpoint, const StepCounters& counters, TrainStep& step);
+void save_optimizer_state(const fs::path& checkpoint, const StepLayout& layout, const ReadTensor& read);
+void load_optimizer_state(const fs::path& checkpoint, const StepCounters& counters, TrainStep& step);
 
 }  // namespace lmsmith

@@ -2,13 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <ranges>
 
 #include "core/fail.h"
 #include "formats/manifest.h"
 #include "io/log.h"
 #include "platform/glob.h"
-#include "train/config/settings.h"
-#include "train/log/journal.h"
+#include "train/log/metrics_log.h"
 
 namespace lmsmith {
 namespace {
@@ -54,19 +54,17 @@ void set_aside(const fs::path& path, const fs::path& place) {
 }
 
 bool is_run(const fs::path& folder) {
-  return is_stored_config(folder / kRunConfigName) ||
+  return is_saved_settings(folder / kRunConfigName) ||
          std::ranges::any_of(list_checkpoints(folder), [](const CheckpointFolder& checkpoint) {
-           return is_stored_config(checkpoint.path / kRunConfigName);
+           return is_saved_settings(checkpoint.path / kRunConfigName);
          });
 }
 
-std::vector<fs::path> inputs_of(const TrainOptions& request) {
-  std::vector<fs::path> inputs;
-  for (const auto& specs : {request.data, request.val, {request.init.value_or(""), request.tokenizer.value_or("")}}) {
-    for (const std::string& spec : specs)
-      std::ranges::copy(is_there(spec) ? std::vector<fs::path>{spec} : match_paths(spec), std::back_inserter(inputs));
-  }
-  return inputs;
+std::vector<fs::path> paths_in(std::initializer_list<std::vector<std::string>> flags) {
+  std::vector<fs::path> paths;
+  for (const std::string& spec : std::views::join(flags))
+    std::ranges::copy(is_there(spec) ? std::vector<fs::path>{spec} : match_paths(spec), std::back_inserter(paths));
+  return paths;
 }
 
 }  // namespace
@@ -76,8 +74,21 @@ bool holds_weights(const fs::path& run) {
   return is_run(run) && (!list_checkpoints(run).empty() || is_there(best) || is_there(hidden_beside(best, kReplaced)));
 }
 
+fs::perms readers_of(const DataOptions& data) {
+  fs::perms common = fs::perms::all;
+  std::error_code skipped;
+  for (const fs::path& path : paths_in({data.data, data.val})) {
+    common &= fs::status(path, skipped).permissions();
+    for (const auto& entry :
+         fs::recursive_directory_iterator(path, fs::directory_options::skip_permission_denied, skipped))
+      common &= entry.status(skipped).permissions();
+  }
+  return common;
+}
+
 RunFolder::RunFolder(const TrainOptions& request)
-    : out_{request.out.value_or(""), request.force.value_or(false), inputs_of(request)} {
+    : out_{request.out.value_or(""), request.force.value_or(false),
+           paths_in({request.data, request.val, {request.init.value_or(""), request.tokenizer.value_or("")}})} {
   const fs::path nearest = nearest_existing(path());
   if (!fs::is_directory(nearest)) {
     refuse("--out {}: {} is a file; give the path of a folder", path().string(), nearest.string());
@@ -101,8 +112,8 @@ void RunFolder::check_contents() const {
     if (is_there(file)) check_replaceable(out_, file, ours);
   };
   const bool run = is_run(path());
-  check(path() / kRunConfigName, is_stored_config(path() / kRunConfigName));
-  for (const char* name : {kMetricsName, kSamplesName}) check(path() / name, run && is_journal(path() / name));
+  check(path() / kRunConfigName, is_saved_settings(path() / kRunConfigName));
+  for (const char* name : {kMetricsName, kSamplesName}) check(path() / name, run && is_metrics_log(path() / name));
 
   const fs::path best = path() / kBestName;
   if (fs::is_directory(fs::symlink_status(best))) {
@@ -128,7 +139,7 @@ void RunFolder::open(int64_t step, const std::string& config) {
   }
   // The values that a user edits have been read, and so carry over. Comments would be lost.
   const fs::path file = path() / kRunConfigName;
-  const std::string stored = is_stored_config(file) ? stored_config_text(read_config_file(file)) : "";
+  const std::string stored = is_saved_settings(file) ? SavedSettings(file).text() : "";
   if (!stored.empty() && stored != config)
     check_replaceable(out_, file, std::ranges::count(read_file(file), '#') <= std::ranges::count(stored, '#'));
 

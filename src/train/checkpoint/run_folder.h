@@ -6,12 +6,14 @@
 
 #include "io/output.h"
 #include "platform/process.h"
-#include "train/config/stored_config.h"
+#include "train/config/saved_settings.h"
 
 namespace lmsmith {
 
 // Whether the folder is a run's, and holds weights that a new run would overwrite.
 bool holds_weights(const fs::path& run);
+// The permissions that all the data's files have in common.
+fs::perms readers_of(const DataOptions& data);
 
 class RunFolder {
  public:

@@ -1,43 +1,37 @@
-// Saves a run while it goes on: the state is copied off the device, and another thread writes the copy.
+// Saves a run while it goes on: the weights and the optimizer's state are copied to rank 0's host, from all the ranks
+// that they are sharded over, and another thread writes the copy.
 #pragma once
 
 #include <future>
+#include <map>
 
-#include "train/checkpoint/run_folder.h"
-#include "train/checkpoint/snapshot.h"
-#include "train/config/recipe.h"
-#include "train/log/journal.h"
+#include "dist/ranks.h"
+#include "train/checkpoint/checkpoint.h"
 
 namespace lmsmith {
 
-struct SaveRequest {
-  Progress progress;
-  bool best = false;
-  bool checkpoint = false;
-  bool last = false;  // no training follows, so nothing is gained by a copy
-};
-
-// Rank 0's. For each save, the other ranks take their own Snapshot.
 class Saver {
  public:
-  Saver(const RunFolder& folder, const Journal& journal, const Recipe& recipe, TrainStep& step, Snapshot& snapshot);
+  // Unless it may use the `background`, and the host has the memory for a copy, it reads the device as it writes.
+  Saver(TrainStep& step, dist::Ranks& ranks, bool background);
 
-  // Waits for the save before it. Where the host has no room for a copy, it also waits for this one.
-  void save(const SaveRequest& request);
+  // All ranks call it, and rank 0 runs `write`. It waits for the save before it, and for this one if that is the last.
+  void save(const SaveRequest& request, const std::function<void(const ReadTensor&)>& write);
   // Throws what a save that has ended threw.
   void check();
 
  private:
-  void wait();
-  void write(const SaveRequest& request, const ReadTensor& read) const;
+  void gather(int32_t id, std::vector<std::byte>& copy);
 
-  const RunFolder& folder_;
-  const Journal& journal_;
-  const Recipe& recipe_;
   TrainStep& step_;
-  Snapshot& snapshot_;
-  bool has_room_ = false;      // for the snapshot
-  std::future<void> writing_;  // last, so that it is waited for before the rest goes
+  dist::Ranks& ranks_;
+  bool background_;
+  std::map<int32_t, std::vector<std::byte>> copies_;  // by buffer
+  std::future<void> writing_;                         // last, so that it is waited for before the rest goes
 };
+
+// The master weights, through `read`. A frozen parameter has none, and gets back from `start`, the source that it was
+// loaded from, the bits that its working type dropped.
+WeightSource weights_from(const Parameters& parameters, ReadTensor read, WeightSource start = {});
 
 }  // namespace lmsmith

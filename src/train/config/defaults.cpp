@@ -8,7 +8,7 @@
 #include "core/fail.h"
 #include "core/portable.h"
 #include "models/family.h"
-#include "optim/optimizer.h"
+#include "train/config/settings.h"
 
 namespace lmsmith {
 namespace {
@@ -67,41 +67,26 @@ int64_t length_for(int64_t usual, const Situation& situation) {
   return std::clamp(power_of_two_below(static_cast<double>(situation.tokens) / 64), kShortestSeq, usual);
 }
 
-template <class T, class Value>
-T fill(std::optional<T>& setting, const Value& value) {
-  if (!setting) setting = static_cast<T>(value);
-  return *setting;
-}
+Size size_of_model(const StepConfig& step) { return {step.model.layers, step.model.width, step.seq}; }
 
-int64_t steps_for(double sequences, int64_t batch) {
-  constexpr double kMostSteps = 2e9;
-  const double steps = std::ceil(sequences / static_cast<double>(batch) - 1e-9);
-  if (steps > kMostSteps) refuse("the run would take {:.3g} steps; give fewer --tokens or --epochs", steps);
-  return std::max<int64_t>(std::llround(steps), 1);
-}
-
-void choose_length(TrainOptions& o, const ModelConfig& model, const Situation& situation, int64_t sequences_per_epoch) {
-  const Size size{model.layers, model.width, o.seq.value_or(model.context)};
-  const auto seq = static_cast<double>(size.seq);
-  const auto epoch = static_cast<double>(sequences_per_epoch);
-  const double useful = useful_tokens(size, situation);
-
-  // Longer runs do best with larger batches: 2,048 tokens a step for 3M in all, and 262,144 for 10B.
-  int64_t batch = std::max<int64_t>(power_of_two_below(0.45 * std::pow(useful, 0.6)), 2048) / size.seq;
-  if (situation.examples > 0) batch = 8;
-  if (!situation.gpu) batch = std::min(batch, 8192 / size.seq);
-  if (sequences_per_epoch > 0) batch = std::min(batch, sequences_per_epoch);
-  batch = fill(o.batch, std::max<int64_t>(batch, 1));
-
-  if (o.tokens) o.steps = steps_for(static_cast<double>(*o.tokens) / seq, batch);
-  if (o.epochs) o.steps = steps_for(*o.epochs * epoch, batch);
-  o.tokens.reset();
-  o.epochs.reset();
-  double sequences = std::min(useful, affordable_flops(situation) / (6 * parameters_in(size, model.vocab))) / seq;
+int64_t choose_steps(const TrainOptions& o, const StepConfig& step, const Situation& situation, double epoch) {
+  if (o.steps) return *o.steps;
+  const Size size = size_of_model(step);
+  const double affordable = affordable_flops(situation) / (6 * parameters_in(size, step.model.vocab));
+  const double tokens =
+      o.tokens ? static_cast<double>(*o.tokens) : std::min(useful_tokens(size, situation), affordable);
   // A fine-tune reads all of its data, however long that takes.
-  if (o.init) sequences = epoch;
-  if (situation.examples > 0) sequences = 3 * epoch;
-  fill(o.steps, std::max(steps_for(sequences, batch), o.init ? kFewestTuningSteps : kFewestSteps));
+  const bool by_epochs = o.epochs || (!o.tokens && (o.init || situation.examples > 0));
+  const double sequences =
+      by_epochs ? o.epochs.value_or(situation.examples > 0 ? 3 : 1) * epoch : tokens / static_cast<double>(step.seq);
+  const double steps = std::ceil(sequences / static_cast<double>(step.batch) - 1e-9);
+  if (steps > kMostSteps) refuse("the run would take {:.3g} steps; give fewer --tokens or --epochs", steps);
+  return std::max<int64_t>(std::llround(steps),
+                           o.tokens || o.epochs ? 1 : (o.init ? kFewestTuningSteps : kFewestSteps));
+}
+
+bool prefers_muon(const TrainOptions& o, const ModelConfig& model) {
+  return !o.init && family_named(model.family).training.muon;
 }
 
 }  // namespace
@@ -129,49 +114,50 @@ ModelConfig choose_model(const TrainOptions& options, const Situation& situation
   return completed(model);
 }
 
-int64_t choose_tuning_length(const ModelConfig& model, const Situation& situation) {
-  return std::min(length_for(situation.gpu ? 1024 : 256, situation), model.context);
+int64_t choose_seq(const TrainOptions& o, const ModelConfig& model, const Situation& situation) {
+  return o.seq.value_or(o.init ? std::min(length_for(situation.gpu ? 1024 : 256, situation), model.context)
+                               : model.context);
 }
 
-void choose_training(TrainOptions& o, const ModelConfig& model, const Situation& situation,
-                     int64_t sequences_per_epoch) {
-  choose_length(o, model, situation, sequences_per_epoch);
-  const int64_t steps = o.steps.value_or(1);
-  const bool tuning = o.init.has_value();
+OptimizerConfig choose_optimizer(const TrainOptions& o, const ModelConfig& model) {
   const TrainingDefaults& family = family_named(model.family).training;
-  const bool classic = tuning || !family.muon;
-  const bool muon = parse_optimizer(fill(o.opt, classic ? "adamw" : "muon")) == OptimizerKind::muon;
-  const auto width = static_cast<double>(model.width);
+  OptimizerConfig config{.kind = parse_optimizer(o.opt.value_or(prefers_muon(o, model) ? "muon" : "adamw"))};
+  config.epsilon = family.epsilon.value_or(config.epsilon);
+  config.beta1 = o.beta1.value_or(config.beta1);
+  config.beta2 = o.beta2.value_or(family.beta2.value_or(config.beta2));
+  config.weight_decay = o.weight_decay.value_or(config.kind == OptimizerKind::muon || o.init ? 0 : 0.1);
+  config.clip = o.clip.value_or(config.clip);
+  config.embedding_rate = o.embedding_lr_scale.value_or(config.embedding_rate);
+  config.head_rate = o.head_lr_scale.value_or(config.head_rate);
+  config.vector_rate = o.vector_lr_scale.value_or(config.vector_rate);
+  return config;
+}
 
+int64_t choose_batch(const TrainOptions& o, const StepConfig& step, const Situation& situation, int64_t epoch) {
+  // Longer runs do best with larger batches: 2,048 tokens a step for 3M in all, and 262,144 for 10B.
+  const int64_t tokens = power_of_two_below(0.45 * std::pow(useful_tokens(size_of_model(step), situation), 0.6));
+  int64_t batch = situation.examples > 0 ? 8 : std::max<int64_t>(tokens, 2048) / step.seq;
+  if (!situation.gpu) batch = std::min(batch, 8192 / step.seq);
+  if (epoch > 0) batch = std::min(batch, epoch);
+  return o.batch.value_or(std::max<int64_t>(batch, 1));
+}
+
+Schedule choose_schedule(const TrainOptions& o, const StepConfig& step, const Situation& situation, int64_t epoch) {
+  const int64_t steps = choose_steps(o, step, situation, static_cast<double>(epoch));
+  const bool muon = step.optimizer.kind == OptimizerKind::muon;
+  const auto width = static_cast<double>(step.model.width);
   // AdamW's best rate falls with the width, and is GPT-2's 6e-4 at 768.
   const double rate = muon ? (width < 512 ? 0.02 : 0.015) : std::min(std::round(46080 / width) / 1e5, 3e-3);
-  fill(o.lr, std::max(tuning ? rate / 5 : rate, 1e-5));
-  fill(o.schedule, muon && !classic ? "trapezoid" : "cosine");
-  fill(o.warmup, muon ? std::min<int64_t>(steps / 50, 100) : std::min<int64_t>(steps / 20, 700));
-  fill(o.final_lr_frac, 0);
-  fill(o.weight_decay, muon || tuning ? 0 : 0.1);
-  const OptimizerConfig usual;
-  fill(o.beta1, usual.beta1);
-  fill(o.beta2, family.beta2.value_or(usual.beta2));
-  fill(o.clip, usual.clip);
-  fill(o.dropout, 0);
-  fill(o.seed, 0);
-  if (!muon) return;
-  fill(o.embedding_lr_scale, usual.embedding_rate);
-  fill(o.head_lr_scale, usual.head_rate);
-  fill(o.vector_lr_scale, usual.vector_rate);
+  return {parse_schedule(o.schedule.value_or(muon && prefers_muon(o, step.model) ? "trapezoid" : "cosine")),
+          o.lr.value_or(std::max(o.init ? rate / 5 : rate, 1e-5)), o.final_lr_frac.value_or(0),
+          o.warmup.value_or(muon ? std::min<int64_t>(steps / 50, 100) : std::min<int64_t>(steps / 20, 700)), steps};
 }
 
-void choose_cadence(TrainOptions& o, int64_t validation_tokens) {
-  const int64_t steps = o.steps.value_or(1);
-  const int64_t cap = fill(o.val_tokens, 10 * kMiB);
-  const int64_t read = cap == 0 ? validation_tokens : std::min(cap, validation_tokens);
+Intervals choose_intervals(const TrainOptions& o, const StepConfig& step, int64_t steps, int64_t validation_tokens) {
   // Validating a token costs a third of training on it, so this keeps validation under a tenth of the run.
-  const int64_t affordable = ceil_div(4 * read, o.batch.value_or(1) * o.seq.value_or(1));
-  fill(o.val_every, std::max(std::clamp<int64_t>(ceil_div(steps, 10), 10, 500), affordable));
-  fill(o.sample_every, std::clamp<int64_t>(ceil_div(steps, 4), 200, 2000));
-  fill(o.save_every, 0);
-  fill(o.keep, 2);
+  const int64_t affordable = ceil_div(4 * validation_tokens, step.batch * step.seq);
+  return {o.val_every.value_or(std::max(std::clamp<int64_t>(ceil_div(steps, 10), 10, 500), affordable)),
+          o.sample_every.value_or(std::clamp<int64_t>(ceil_div(steps, 4), 200, 2000)), o.save_every.value_or(0)};
 }
 
 }  // namespace lmsmith

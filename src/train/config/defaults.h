@@ -1,8 +1,10 @@
-// Every automatic choice of a run. They follow from the data's size and the kind of device, never from a clock.
+// Every automatic choice of a run. Each function returns what the request asks for, and chooses the rest from the
+// data's size and the kind of device, never from a clock.
 #pragma once
 
 #include "lmsmith/options.h"
-#include "models/model.h"
+#include "optim/schedule.h"
+#include "train/plan/step_program.h"
 
 namespace lmsmith {
 
@@ -14,15 +16,19 @@ struct Situation {
   int64_t longest_example = 0;  // in tokens
 };
 
-// A new model, of the shape that the options give or else one that suits the situation.
-ModelConfig choose_model(const TrainOptions& options, const Situation& situation);
-// The sequence length for a model that has been trained before.
-int64_t choose_tuning_length(const ModelConfig& model, const Situation& situation);
+// In steps; 0 is never. The last step does all three.
+struct Intervals {
+  int64_t validate = 0, sample = 0, save = 0;
+};
 
-// Fills in the batch, the length in steps, the optimizer and the schedule, for options that have their `seq`.
-void choose_training(TrainOptions& options, const ModelConfig& model, const Situation& situation,
-                     int64_t sequences_per_epoch);
-// Then fills in how often to validate, sample and save.
-void choose_cadence(TrainOptions& options, int64_t validation_tokens);
+ModelConfig choose_model(const TrainOptions& request, const Situation& situation);
+int64_t choose_seq(const TrainOptions& request, const ModelConfig& model, const Situation& situation);
+OptimizerConfig choose_optimizer(const TrainOptions& request, const ModelConfig& model);
+// Each of these needs the choices before it in `step`. An `epoch` is in sequences, and 0 without data.
+int64_t choose_batch(const TrainOptions& request, const StepConfig& step, const Situation& situation, int64_t epoch);
+Schedule choose_schedule(const TrainOptions& request, const StepConfig& step, const Situation& situation,
+                         int64_t epoch);
+Intervals choose_intervals(const TrainOptions& request, const StepConfig& step, int64_t steps,
+                           int64_t validation_tokens);
 
 }  // namespace lmsmith

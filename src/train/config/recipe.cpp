@@ -6,15 +6,11 @@
 #include "core/units.h"
 #include "io/log.h"
 #include "models/family.h"
-#include "train/config/defaults.h"
 #include "train/config/settings.h"
 #include "train/config/tokenizer_changes.h"
 
 namespace lmsmith {
 namespace {
-
-constexpr std::array kRecomputeNames{"none", "selective", "full"};
-constexpr std::array kOffloadNames{"none", "optimizer", "all"};
 
 DataOptions data_options_of(const TrainOptions& o, int version) {
   const DataOptions usual;
@@ -32,8 +28,8 @@ DataOptions data_options_of(const TrainOptions& o, int version) {
 }
 
 // Only text needs a tokenizer's files, so nothing is fetched for shards, or where there is no data.
-Tokenizer choose_tokenizer(TrainOptions& o, const DataOptions& data, const std::optional<Model>& start, bool resuming) {
-  const std::optional<Tokenizer> implied = implied_tokenizer(data);
+Tokenizer choose_tokenizer(const TrainOptions& o, Recipe& recipe, const std::optional<Model>& start, bool resuming) {
+  const std::optional<Tokenizer> implied = implied_tokenizer(recipe.data);
   const bool text = !o.data.empty() && !implied;
   const auto usable = [&](const Tokenizer& t) { return text ? t.with_files() : t.with_cached_files(); };
   if (start && (resuming || !o.tokenizer)) {
@@ -44,27 +40,15 @@ Tokenizer choose_tokenizer(TrainOptions& o, const DataOptions& data, const std::
   }
   if (!o.tokenizer && implied) return usable(*implied);
   const Preset* preset = preset_named(o.model.value_or(""));
-  if (!o.tokenizer) o.tokenizer = preset != nullptr ? preset->tokenizer : "bytes";
-  Tokenizer named = usable(o.tokenizer == "gpt2" ? Tokenizer::gpt2_ids() : Tokenizer::load(*o.tokenizer));
+  const std::string& name =
+      recipe.tokenizer_name.emplace(o.tokenizer.value_or(preset != nullptr ? std::string(preset->tokenizer) : "bytes"));
+  Tokenizer named = usable(name == "gpt2" ? Tokenizer::gpt2_ids() : Tokenizer::load(name));
   if (!start) return named;
   // Training on other ids would undo the model, so even the tokenizer that its vocabulary only suggests is kept to.
   if (const uint64_t gpt2 = Tokenizer::gpt2_ids().fingerprint();
       start->tokenizer.fingerprint() == gpt2 && named.fingerprint() != gpt2)
-    refuse("--tokenizer {} has other tokens than GPT-2's, which {} has; leave it out", *o.tokenizer,
-           start->origin.string());
-  return tokenizer_for(*start, named, *o.tokenizer);
-}
-
-TrainOptions shape_of(const ModelConfig& model) {
-  return {.layers = model.layers,
-          .width = model.width,
-          .heads = model.heads,
-          .kv_heads = model.kv_heads,
-          .hidden = model.hidden,
-          .vocab = model.vocab,
-          .qk_norm = model.qk_norm,
-          .tied = model.tied,
-          .ternary = model.ternary};
+    refuse("--tokenizer {} has other tokens than GPT-2's, which {} has; leave it out", name, start->origin.string());
+  return tokenizer_for(*start, named, name);
 }
 
 // Two changes of a model keep its weights: ternary layers take them as their latent ones, and RWKV-X adds blocks that
@@ -88,7 +72,7 @@ void check_combination(const TrainOptions& o, bool ternary) {
 
 void check_against(const TrainOptions& o, const Model& start) {
   const ModelConfig& model = start.config;
-  const TrainOptions shape = shape_of(model);
+  const TrainOptions shape = shape_flags_of(model);
   const std::string name = o.init.value_or(start.origin.string());
   std::vector<std::string> found = differences(overlaid(o, shape), overlaid(shape, o), Section::model);
   if (o.init && o.model) {
@@ -103,26 +87,12 @@ void check_against(const TrainOptions& o, const Model& start) {
   }
 }
 
-OptimizerConfig optimizer_of(const TrainOptions& o, const ModelConfig& model) {
-  OptimizerConfig config{.kind = parse_optimizer(o.opt.value_or("adamw"))};
-  config.epsilon = family_named(model.family).training.epsilon.value_or(config.epsilon);
-  const auto take = [](double& field, const TrainOptions::Number& value) { field = value.value_or(field); };
-  take(config.beta1, o.beta1);
-  take(config.beta2, o.beta2);
-  take(config.weight_decay, o.weight_decay);
-  take(config.clip, o.clip);
-  take(config.embedding_rate, o.embedding_lr_scale);
-  take(config.head_rate, o.head_lr_scale);
-  take(config.vector_rate, o.vector_lr_scale);
-  return config;
-}
-
 // The loader knows text only by its tokens in the cache, so its errors get the name that the user gave.
 TrainLoader loader_for(const Recipe& recipe, const LoaderOptions& options) {
   try {
     return {recipe.train, options};
   } catch (const InputError& error) {
-    const std::vector<std::string>& paths = recipe.settings.data;
+    const std::vector<std::string>& paths = recipe.data.data;
     refuse("--data {}{}: {}", paths.front(), paths.size() > 1 ? " ..." : "", error.what());
   }
 }
@@ -148,24 +118,23 @@ void check_names(const TrainOptions& o) {
 
 }  // namespace
 
-Recipe make_recipe(TrainOptions options, std::optional<Model> resumed, bool gpu, Precision precision,
+Recipe make_recipe(const TrainOptions& o, std::optional<Model> resumed, bool gpu, Precision precision,
                    int data_version) {
-  Recipe recipe{.settings = std::move(options)};
-  TrainOptions& o = recipe.settings;
   check_names(o);
   const bool resuming = resumed.has_value();
   std::optional<Model> start = std::move(resumed);
   if (!start && o.init) start = load_model(*o.init);
   if (start && !resuming) convert(*start, o);
 
-  const DataOptions reading = data_options_of(o, data_version);
-  Tokenizer tokenizer = choose_tokenizer(o, reading, start, resuming);
+  Recipe recipe{.data = data_options_of(o, data_version),
+                .val_tokens = o.val_tokens.value_or(10 * kMiB),
+                .keep = o.keep.value_or(2)};
+  Tokenizer tokenizer = choose_tokenizer(o, recipe, start, resuming);
   if (!resuming) tokenizer = with_requested_changes(tokenizer, o, start);
   if (start) check_against(o, *start);
   if (!o.data.empty()) {
-    const Corpus corpus = open_corpus(reading, tokenizer);
+    const Corpus corpus = open_corpus(recipe.data, tokenizer);
     std::tie(recipe.train, recipe.validation, tokenizer) = std::tie(corpus.train, corpus.validation, corpus.tokenizer);
-    if (o.val.empty() && !o.split) o.val_fraction = reading.val_fraction;
   }
   const Dataset& data = recipe.train;
   const Situation situation{gpu, tokenizer.size(), data.tokens(), data.examples(), data.longest_example()};
@@ -175,33 +144,42 @@ Recipe make_recipe(TrainOptions options, std::optional<Model> resumed, bool gpu,
       start ? std::move(*start) : Model{.config = choose_model(o, situation), .weights = initial_weights(seed)};
   recipe.start.tokenizer = tokenizer;
   const ModelConfig& model = recipe.start.config;
-  const int64_t seq = o.seq.value_or(o.init ? choose_tuning_length(model, situation) : model.context);
   check_combination(o, model.ternary);
-  if (const std::string remark = family_named(model.family).remark(seq); !remark.empty()) notice("{}", remark);
-  o = overlaid(o, shape_of(model));
-  o.model = o.model.value_or(model.family);
-  o.seq = seq;
+  StepConfig& step = recipe.step;
+  step = {.model = model,
+          .optimizer = choose_optimizer(o, model),
+          .precision = precision,
+          .seq = choose_seq(o, model, situation),
+          .dropout = static_cast<float>(o.dropout.value_or(0)),
+          .seed = seed,
+          .frozen = o.freeze};
+  if (const std::string remark = family_named(model.family).remark(step.seq); !remark.empty()) notice("{}", remark);
 
-  if (!o.data.empty()) recipe.loader = loader_for(recipe, {seq, model.vocab, seed, !o.no_shuffle.value_or(false)});
-  choose_training(o, model, situation, recipe.loader ? recipe.loader->sequences_per_epoch() : 0);
-  choose_cadence(o, recipe.validation.tokens());
-
-  recipe.schedule = {parse_schedule(o.schedule.value_or("cosine")), o.lr.value_or(0), o.final_lr_frac.value_or(0),
-                     o.warmup.value_or(0), o.steps.value_or(1)};
-  const bool samples = o.sample_every > 0 && tokenizer.can_decode();
+  if (!o.data.empty()) recipe.loader = loader_for(recipe, {step.seq, model.vocab, seed, !o.no_shuffle.value_or(false)});
+  if (!recipe.validation.empty())
+    recipe.val_loader.emplace(recipe.validation, step.seq, model.vocab, recipe.val_tokens);
+  const int64_t epoch = recipe.loader ? recipe.loader->sequences_per_epoch() : 0;
+  step.batch = choose_batch(o, step, situation, epoch);
+  recipe.schedule = choose_schedule(o, step, situation, epoch);
+  const int64_t validated = std::min(recipe.validation.tokens(), recipe.val_tokens > 0 ? recipe.val_tokens : INT64_MAX);
+  recipe.every = choose_intervals(o, step, recipe.schedule.steps, validated);
   recipe.prompts = prompts_for(recipe);
-  const int64_t prompt = std::ssize(recipe.prompts.back());
-  const int64_t positions = std::min(prompt > 0 ? model.context : seq, prompt + round_up(sample_tokens(tokenizer), 64));
-  recipe.step = {.model = model,
-                 .optimizer = optimizer_of(o, model),
-                 .precision = precision,
-                 .seq = seq,
-                 .batch = o.batch.value_or(1),
-                 .dropout = static_cast<float>(o.dropout.value_or(0)),
-                 .seed = seed,
-                 .sample_capacity = samples ? positions : 0,
-                 .frozen = o.freeze};
+  if (const int64_t prompt = std::ssize(recipe.prompts.back()); recipe.every.sample > 0 && tokenizer.can_decode())
+    step.sample_capacity =
+        std::min(prompt > 0 ? model.context : step.seq, prompt + round_up(sample_tokens(tokenizer), 64));
   return recipe;
+}
+
+TrainOptions shape_flags_of(const ModelConfig& model) {
+  return {.layers = model.layers,
+          .width = model.width,
+          .heads = model.heads,
+          .kv_heads = model.kv_heads,
+          .hidden = model.hidden,
+          .vocab = model.vocab,
+          .qk_norm = model.qk_norm,
+          .tied = model.tied,
+          .ternary = model.ternary};
 }
 
 DeviceOptions device_options_of(const TrainOptions& o) {
@@ -219,17 +197,6 @@ FitRequest fit_request_of(const TrainOptions& o) {
   if (o.memory_limit) request.memory_limit = parse_bytes(*o.memory_limit, "--memory-limit");
   if (o.memory_limit && request.memory_limit == 0) refuse("--memory-limit is 0; give a size such as 8GiB");
   return request;
-}
-
-void record_plan(TrainOptions& settings, const Device& device, const Strategy& strategy) {
-  const DeviceInfo& info = device.backend->info();
-  if (settings.device.value_or("auto") == "auto") settings.device = device.is_gpu() ? "cuda" : "cpu";
-  if (info.kind == DeviceKind::cpu) settings.threads = info.threads;
-  settings.precision = name_of(device.precision);
-  settings.micro_batch = strategy.micro_batch;
-  settings.head_chunk = strategy.head_chunk;
-  settings.recompute = kRecomputeNames.at(static_cast<size_t>(strategy.recompute));
-  settings.offload = kOffloadNames.at(static_cast<size_t>(strategy.offload));
 }
 
 std::string describe_model(const StepLayout& layout) {

@@ -1,37 +1,44 @@
-// From options to all that a run needs, with every input checked and nothing yet written or allocated.
+// A run's settings flow one way: the user's request (TrainOptions) is resolved into a Recipe, and that is stored as
+// SavedSettings. Resolving checks every input, and neither writes nor allocates.
 #pragma once
 
 #include "backends/device.h"
 #include "data/corpus.h"
 #include "formats/model_file.h"
-#include "lmsmith/options.h"
-#include "optim/schedule.h"
+#include "train/config/defaults.h"
 #include "train/plan/fit.h"
 
 namespace lmsmith {
 
 // What training computes, on whatever device.
 struct Recipe {
-  TrainOptions settings;  // all resolved, but for the memory plan
-  Model start;            // the weights that the next step begins with, and the tokenizer to save
+  Model start;  // the weights that the next step begins with, and the tokenizer to save
+  DataOptions data;
+  std::optional<std::string> tokenizer_name;  // unless the model or the shards bring one
   Dataset train, validation;
-  std::optional<TrainLoader> loader;  // absent without data
+  int64_t val_tokens = 0;                // the most that a validation reads; 0 for all
+  std::optional<TrainLoader> loader;     // absent without data
+  std::optional<EvalLoader> val_loader;  // absent if nothing is held out
   Schedule schedule;
   StepConfig step;
+  Intervals every;
+  int64_t keep = 0;                         // checkpoints
   std::vector<std::vector<Token>> prompts;  // of the samples
 };
 
 inline int64_t sample_tokens(const Tokenizer& tokenizer) { return tokenizer.is_bytes() ? 200 : 60; }
 
 // `resumed` is the model of the checkpoint to go on from, if there is one. With no data, it plans as if for plenty.
-Recipe make_recipe(TrainOptions options, std::optional<Model> resumed, bool gpu, Precision precision,
+Recipe make_recipe(const TrainOptions& request, std::optional<Model> resumed, bool gpu, Precision precision,
                    int data_version = kDataVersion);
 
+inline constexpr std::array kRecomputeNames{"none", "selective", "full"};
+inline constexpr std::array kOffloadNames{"none", "optimizer", "all"};
+
+TrainOptions shape_flags_of(const ModelConfig& model);
 DeviceOptions device_options_of(const TrainOptions& options);
 RunOptions run_options_of(const TrainOptions& options);
 FitRequest fit_request_of(const TrainOptions& options);
-// Puts the device and the plan among the settings, so that a resumed run computes the same bits.
-void record_plan(TrainOptions& settings, const Device& device, const Strategy& strategy);
 
 // A few lines for the user.
 std::string describe_model(const StepLayout& layout);

@@ -13,7 +13,6 @@ using O = TrainOptions;
 using enum Section;
 
 constexpr double kLargestSize = 1 << 24;
-constexpr double kMostSteps = 2e9;
 constexpr double kBelowOne = 0.999999;
 
 constexpr Setting kSettings[] = {

@@ -10,6 +10,8 @@
 
 namespace lmsmith {
 
+constexpr double kMostSteps = 2e9;
+
 // The settings of `model` and `training` decide the mathematics; `data` does so through the tokens that it yields.
 enum class Section : uint8_t { data, model, training, length, run, device, ranks };
 

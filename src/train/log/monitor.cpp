@@ -6,13 +6,13 @@
 
 namespace lmsmith {
 
-std::optional<std::string> slowness_warning(const Pace& pace, double seconds) {
+std::optional<std::string> slowness_warning(const StepTimes& times, double seconds) {
   constexpr double kTolerance = 4;
   constexpr double kNoticeable = 0.05;  // seconds; shorter steps are at the mercy of the host
-  if (pace.expected_seconds == 0 || seconds < std::max(kTolerance * pace.expected_seconds, kNoticeable)) return {};
+  if (times.expected_seconds == 0 || seconds < std::max(kTolerance * times.expected_seconds, kNoticeable)) return {};
   return fmt::format("steps take {:.0f} ms, {:.0f} times as long as they should on this device; {}", 1e3 * seconds,
-                     seconds / pace.expected_seconds,
-                     pace.gpu
+                     seconds / times.expected_seconds,
+                     times.gpu
                          ? "another program may be using the GPU, its driver may be spilling to system memory (lower "
                            "--memory-limit), it may be throttled, or the data's disk may be slow. `lmsmith doctor` "
                            "and `lmsmith profile` can tell"
@@ -20,8 +20,8 @@ std::optional<std::string> slowness_warning(const Pace& pace, double seconds) {
                            "(lower --memory-limit). `lmsmith profile` shows where the time goes");
 }
 
-Monitor::Monitor(int64_t done, int64_t steps, const Pace& pace)
-    : steps_(steps), pace_(pace), bar_("train", static_cast<double>(steps), static_cast<double>(done)) {}
+Monitor::Monitor(int64_t done, int64_t steps, const StepTimes& times)
+    : steps_(steps), times_(times), bar_("train", static_cast<double>(steps), static_cast<double>(done)) {}
 
 void Monitor::add(const StepMetrics& metrics) {
   // The first step also loads kernels, so the second replaces it.
@@ -31,18 +31,18 @@ void Monitor::add(const StepMetrics& metrics) {
   speed_ = std::lerp(speed_, metrics.tok_per_s, weight);
   bar_.update(static_cast<double>(metrics.step),
               fmt::format("step {}/{}  loss {:.4f}  {} tok/s  MFU {:.0f}%", metrics.step, steps_, loss_,
-                          format_count(speed_), 100 * pace_.ideal_seconds / seconds_));
+                          format_count(speed_), 100 * times_.ideal_seconds / seconds_));
   if (metrics.val_loss) {
     notice("step {}: recent training loss {:.4f}, validation loss {:.4f}{}", metrics.step, loss_, *metrics.val_loss,
            metrics.val_bpb ? fmt::format(" ({:.3f} bits per byte)", *metrics.val_bpb) : "");
   }
-  watch_pace(metrics.ms / 1e3);
+  watch_speed(metrics.ms / 1e3);
 }
 
-void Monitor::watch_pace(double seconds) {
+void Monitor::watch_speed(double seconds) {
   constexpr int kSlowSteps = 3;
   if (warned_) return;
-  const std::optional<std::string> warning = slowness_warning(pace_, seconds);
+  const std::optional<std::string> warning = slowness_warning(times_, seconds);
   slow_in_a_row_ = warning ? slow_in_a_row_ + 1 : 0;
   warned_ = slow_in_a_row_ == kSlowSteps;
   if (warning && warned_) warn("{}", *warning);

@@ -6,27 +6,27 @@
 
 namespace lmsmith {
 
-struct Pace {
+struct StepTimes {
   double ideal_seconds = 0;     // a step's, for MFU
   double expected_seconds = 0;  // 0 where nothing is expected
   bool gpu = false;
 };
 
 // A warning with the likely causes, if steps that take this long are far slower than they should be.
-std::optional<std::string> slowness_warning(const Pace& pace, double seconds);
+std::optional<std::string> slowness_warning(const StepTimes& times, double seconds);
 
 class Monitor {
  public:
-  Monitor(int64_t done, int64_t steps, const Pace& pace);
+  Monitor(int64_t done, int64_t steps, const StepTimes& times);
 
   void add(const StepMetrics& metrics);
   static void show_sample(int64_t step, std::string_view text);
 
  private:
-  void watch_pace(double seconds);
+  void watch_speed(double seconds);
 
   int64_t steps_;
-  Pace pace_;
+  StepTimes times_;
   ProgressBar bar_;
   double loss_ = 0;  // these three are smoothed
   double seconds_ = 0;

@@ -5,7 +5,7 @@
 #include "core/units.h"
 #include "formats/export.h"
 #include "io/log.h"
-#include "train/config/earlier_run.h"
+#include "train/config/saved_run.h"
 #include "train/config/settings.h"
 #include "train/loop/ranks.h"
 #include "train/plan/step_cost.h"
@@ -32,52 +32,11 @@ StepProgram plan_step(const Launch& launch, const TrainOptions& given, bool resu
   const std::unique_ptr<Target> assumed = backend == nullptr ? assumed_cuda_target() : nullptr;
   const Target& target = backend == nullptr ? *assumed : backend->target();
   try {
-    return fit_step(launch.recipe.step, fit_request_of(launch.recipe.settings), launch.budget, target);
+    return fit_step(launch.recipe.step, fit_request_of(launch.settings.flags()), launch.budget, target);
   } catch (const InputError&) {
     if (!resuming) throw;
     return fit_step(launch.recipe.step, fit_request_of(given), launch.budget, target);
   }
-}
-
-Launch prepare(TrainOptions given, dist::Ranks& ranks, bool dry) {
-  check_settings(given);
-  const int count = dry ? rank_count_of(given) : ranks.count();
-  given.ranks = count > 1 ? TrainOptions::Count(count) : std::nullopt;
-  const std::optional<EarlierRun> earlier = EarlierRun::find(given);
-  const TrainOptions options = earlier ? earlier->merged_with(given) : given;
-  if (!dry && options.data.empty())
-    refuse("--data is missing; give text files, JSON Lines or token shards to train on");
-  const bool elsewhere = dry && is_for_another_gpu(options);
-
-  Launch launch{.device = elsewhere ? stand_in_gpu(options) : open_device(device_options_of(options), ranks)};
-  const Device& device = launch.device;
-  const int data_version = earlier ? earlier->data_version() : kDataVersion;
-  launch.recipe = make_recipe(options, earlier ? earlier->model() : std::nullopt, elsewhere || device.is_gpu(),
-                              device.precision, data_version);
-  Recipe& recipe = launch.recipe;
-  recipe.step.sharing = Sharing::of(ranks.rank(), count, options.zero.value_or(0));
-  if (ranks.place().launcher != dist::Launcher::lmsmith) recipe.settings.gpus.reset();  // it started no ranks
-  if (earlier) {
-    launch.checkpoint = earlier->checkpoint();
-    launch.progress = earlier->progress_for(recipe);
-  }
-  launch.progress.data_version = data_version;
-  launch.progress.data_tokens = recipe.train.tokens();
-  launch.progress.data_fingerprint = recipe.train.fingerprint();
-  launch.progress.validation_fingerprint = recipe.validation.fingerprint();
-  compare_recipes(ranks, recipe, launch.progress.step);
-  const int64_t end = std::min(recipe.schedule.steps, options.stop_after.value_or(recipe.schedule.steps));
-  if (!dry && launch.progress.step >= end) return launch;
-
-  const int64_t limit = fit_request_of(options).memory_limit;
-  launch.budget = elsewhere ? Budget::of_another_gpu(limit, device.backend.get())
-                            : Budget::of(*device.backend, limit, ranks.local_count());
-  launch.program = plan_step(launch, given, earlier.has_value());
-  if (elsewhere) return launch;
-  launch.program = agree_on_plan(ranks, std::move(*launch.program), device.backend->target());
-  record_plan(recipe.settings, device, launch.program->layout.strategy);
-  if (earlier) earlier->tell_of_another_plan(recipe.settings);
-  return launch;
 }
 
 void warn_of_surprises(const Recipe& recipe) {
@@ -94,16 +53,46 @@ void warn_of_surprises(const Recipe& recipe) {
 
 }  // namespace
 
-Launch prepare_launch(const TrainOptions& options, dist::Ranks& ranks) {
-  Launch launch = prepare(options, ranks, false);
-  if (launch.program) warn_of_surprises(launch.recipe);
-  return launch;
-}
+Launch prepare_launch(TrainOptions given, dist::Ranks& ranks, bool dry) {
+  check_settings(given);
+  const int count = dry ? rank_count_of(given) : ranks.count();
+  given.ranks = count > 1 ? TrainOptions::Count(count) : std::nullopt;
+  const std::optional<SavedRun> earlier = SavedRun::find(given);
+  TrainOptions options = earlier ? earlier->merged_with(given) : given;
+  if (ranks.place().launcher != dist::Launcher::lmsmith) options.gpus.reset();  // it started no ranks
+  if (!dry && options.data.empty())
+    refuse("--data is missing; give text files, JSON Lines or token shards to train on");
+  const bool elsewhere = dry && is_for_another_gpu(options);
 
-Launch prepare_dry_run(const TrainOptions& options) {
-  dist::Ranks alone;
-  Launch launch = prepare(options, alone, true);
-  warn_of_surprises(launch.recipe);
+  Launch launch{.device = elsewhere ? stand_in_gpu(options) : open_device(device_options_of(options), ranks)};
+  const Device& device = launch.device;
+  const int data_version = earlier ? earlier->data_version() : kDataVersion;
+  launch.recipe = make_recipe(options, earlier ? earlier->model() : std::nullopt, elsewhere || device.is_gpu(),
+                              device.precision, data_version);
+  Recipe& recipe = launch.recipe;
+  recipe.step.sharing = Sharing::of(ranks.rank(), count, options.zero.value_or(0));
+  launch.settings = {options, recipe};
+  if (earlier) {
+    launch.checkpoint = earlier->checkpoint();
+    launch.progress = earlier->progress_for(recipe, launch.settings);
+  }
+  launch.progress.data_version = data_version;
+  launch.progress.data_tokens = recipe.train.tokens();
+  launch.progress.data_fingerprint = recipe.train.fingerprint();
+  launch.progress.validation_fingerprint = recipe.validation.fingerprint();
+  compare_recipes(ranks, recipe, launch.settings, launch.progress.step);
+  const int64_t end = std::min(recipe.schedule.steps, options.stop_after.value_or(recipe.schedule.steps));
+  if (!dry && launch.progress.step >= end) return launch;
+
+  const int64_t limit = fit_request_of(options).memory_limit;
+  launch.budget = elsewhere ? Budget::of_another_gpu(limit, device.backend.get())
+                            : Budget::of(*device.backend, limit, ranks.local_count());
+  launch.program = plan_step(launch, given, earlier.has_value());
+  warn_of_surprises(recipe);
+  if (elsewhere) return launch;
+  launch.program = agree_on_plan(ranks, std::move(*launch.program), device.backend->target());
+  launch.settings.add_plan(device, launch.program->layout.strategy);
+  if (earlier) earlier->note_changed_plan(launch.settings);
   return launch;
 }
 

@@ -3,25 +3,23 @@
 #pragma once
 
 #include "train/checkpoint/checkpoint.h"
-#include "train/config/recipe.h"
+#include "train/config/saved_settings.h"
 
 namespace lmsmith {
 
 struct Launch {
   Device device;  // no back end, when planning for another machine with no GPU here
   Recipe recipe;
+  SavedSettings settings;
   Progress progress;
   fs::path checkpoint;  // to go on from; empty for a new run
   Budget budget;
   std::optional<StepProgram> program;  // absent if there is nothing left to do
 };
 
-// A change to the mathematics of the run in `options.out` is an InputError that names it.
-Launch prepare_launch(const TrainOptions& options, dist::Ranks& ranks);
-
-// The same, for rank 0 of any number, and it also plans a finished run. With --device cuda and a memory limit it plans
-// for another machine.
-Launch prepare_dry_run(const TrainOptions& options);
+// A change to the mathematics of the run in `given.out` is an InputError that names it. A dry run plans for rank 0 of
+// any number, even if the run has finished; with --device cuda and a memory limit, it plans for another machine.
+Launch prepare_launch(TrainOptions given, dist::Ranks& ranks, bool dry = false);
 
 // What `train` prints first.
 std::string describe_launch(const Launch& launch);

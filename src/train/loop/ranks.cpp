@@ -2,7 +2,6 @@
 
 #include "core/fail.h"
 #include "core/units.h"
-#include "train/checkpoint/run_folder.h"
 #include "train/config/settings.h"
 
 namespace lmsmith {
@@ -12,7 +11,7 @@ namespace {
 int64_t gpus_of(const TrainOptions& options) {
   if (options.gpus || !options.out) return options.gpus.value_or(1);
   const fs::path config = fs::path(*options.out) / kRunConfigName;
-  if (!is_stored_config(config)) return 1;
+  if (!is_saved_settings(config)) return 1;
   const TrainOptions run = read_config_file(config);
   const bool moved = options.device && options.device != "auto" && options.device != run.device;
   return moved ? 1 : run.gpus.value_or(1);
@@ -55,10 +54,10 @@ void run_on_ranks(const TrainOptions& options, const std::function<void(dist::Ra
                    body);
 }
 
-void compare_recipes(dist::Ranks& ranks, const Recipe& recipe, int64_t steps_done) {
+void compare_recipes(dist::Ranks& ranks, const Recipe& recipe, const SavedSettings& saved, int64_t steps_done) {
   if (ranks.count() == 1) return;
   // The same files may have other names on another machine, so data and weights are known by their contents.
-  TrainOptions settings = recipe.settings;
+  TrainOptions settings = saved.flags();
   settings.out.reset();
   settings.init.reset();
   std::vector<std::string> facts;
@@ -74,7 +73,7 @@ void compare_recipes(dist::Ranks& ranks, const Recipe& recipe, int64_t steps_don
                {known_as("--data", recipe.train), known_as("--val", recipe.validation),
                 fmt::format("--precision {}", name_of(recipe.step.precision)),
                 fmt::format("--zero {}", recipe.step.sharing.zero), counted(steps_done, "step") + " saved in --out"});
-  facts.push_back(recipe.settings.init
+  facts.push_back(saved.flags().init
                       ? fmt::format("--init weights with the fingerprint {:x}", fingerprint_of(recipe.start))
                       : "no --init");
   ranks.compare(facts);

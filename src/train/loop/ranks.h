@@ -2,7 +2,7 @@
 #pragma once
 
 #include "dist/ranks.h"
-#include "train/config/recipe.h"
+#include "train/config/saved_settings.h"
 
 namespace lmsmith {
 
@@ -16,7 +16,7 @@ std::optional<int> start_ranks(const TrainOptions& options);
 void run_on_ranks(const TrainOptions& options, const std::function<void(dist::Ranks&)>& body);
 
 // A rank that would compute something else than rank 0 is an InputError that names the setting.
-void compare_recipes(dist::Ranks& ranks, const Recipe& recipe, int64_t steps_done);
+void compare_recipes(dist::Ranks& ranks, const Recipe& recipe, const SavedSettings& saved, int64_t steps_done);
 
 // Ranks must take the same passes, so all use the savings that any of them needs.
 StepProgram agree_on_plan(dist::Ranks& ranks, StepProgram own, const Target& target);

@@ -1,4 +1,4 @@
-#include "train/log/journal.h"
+#include "train/log/metrics_log.h"
 
 #include <fmt/core.h>
 
@@ -34,7 +34,7 @@ std::string number(Number value) {
 
 }  // namespace
 
-bool is_journal(const fs::path& file) {
+bool is_metrics_log(const fs::path& file) {
   constexpr std::string_view kStart = "{\"step\":";
   if (!fs::is_regular_file(file)) return false;
   std::ifstream in(file, std::ios::binary);
@@ -47,7 +47,7 @@ bool is_journal(const fs::path& file) {
   return true;
 }
 
-Journal::Journal(const fs::path& run, int64_t done, bool tensorboard, fs::perms readers)
+MetricsLog::MetricsLog(const fs::path& run, int64_t done, bool tensorboard, fs::perms readers)
     : metrics_(continued(run / kMetricsName, done)),
       samples_(continued(run / kSamplesName, done)),
       events_(tensorboard ? std::make_unique<TensorBoardWriter>(run / "tensorboard", done + 1) : nullptr) {
@@ -57,7 +57,7 @@ Journal::Journal(const fs::path& run, int64_t done, bool tensorboard, fs::perms 
   if (events_) fs::permissions(events_->path(), withheld, fs::perm_options::remove, unsupported);
 }
 
-void Journal::add(const StepMetrics& m) {
+void MetricsLog::add(const StepMetrics& m) {
   std::string line =
       fmt::format(R"({{"step":{},"loss":{},"lr":{},"grad_norm":{},"tokens":{},"ms":{:.3f},"tok_per_s":{:.1f})", m.step,
                   number(m.loss), number(m.lr), number(m.grad_norm), m.tokens, m.ms, m.tok_per_s);
@@ -69,7 +69,7 @@ void Journal::add(const StepMetrics& m) {
   if (events_) events_->add(m);
 }
 
-void Journal::add_sample(int64_t step, std::string_view prompt, std::string_view text) {
+void MetricsLog::add_sample(int64_t step, std::string_view prompt, std::string_view text) {
   samples_.append(fmt::format("{{\"step\":{},\"text\":{}{}}}\n", step, dump_json(text),
                               prompt.empty() ? "" : ",\"prompt\":" + dump_json(prompt)));
   if (events_) events_->add_sample(step, std::string(prompt).append(text));

@@ -1,4 +1,4 @@
-#include "train/config/earlier_run.h"
+#include "train/config/saved_run.h"
 
 #include <fmt/format.h>
 
@@ -37,33 +37,33 @@ void forget_outdated(TrainOptions& run, const TrainOptions& given) {
 
 }  // namespace
 
-std::optional<EarlierRun> EarlierRun::find(const TrainOptions& given) {
+std::optional<SavedRun> SavedRun::find(const TrainOptions& given) {
   if (!given.out) return {};
-  EarlierRun run;
+  SavedRun run;
   run.folder_ = *given.out;
   const fs::path config = run.folder_ / kRunConfigName;
-  const bool configured = is_stored_config(config);
+  const bool configured = is_saved_settings(config);
   if (!holds_weights(run.folder_) && !(configured && given.data.empty())) return {};
   if (const std::optional<CheckpointFolder> newest = newest_whole_checkpoint(run.folder_))
     run.checkpoint_ = newest->path;
-  run.saved_ = read_config_file(run.checkpoint_.empty() ? config : run.checkpoint_ / kRunConfigName);
-  run.latest_ = configured ? read_config_file(config) : run.saved_;
+  run.saved_ = SavedSettings(run.checkpoint_.empty() ? config : run.checkpoint_ / kRunConfigName);
+  run.latest_ = configured ? SavedSettings(config) : run.saved_;
   return run;
 }
 
-std::optional<Model> EarlierRun::model() const {
+std::optional<Model> SavedRun::model() const {
   if (checkpoint_.empty()) return {};
   return load_model(fs::absolute(checkpoint_).string());
 }
 
-int EarlierRun::data_version() const {
+int SavedRun::data_version() const {
   const int version = checkpoint_.empty() ? kDataVersion : load_progress(checkpoint_).data_version;
   if (version < 1 || version > kDataVersion)
     refuse("the run in {} reads its data as a later lmsmith does; resume it with that one", folder_.string());
   return version;
 }
 
-void EarlierRun::refuse_change(const std::string& what) const {
+void SavedRun::refuse_change(const std::string& what) const {
   refuse(
       "the run in {} was trained with {}; resume it unchanged, or start a new one with another --out (and "
       "--init {} to keep its weights)",
@@ -71,35 +71,36 @@ void EarlierRun::refuse_change(const std::string& what) const {
 }
 
 // The same tokenizer may go by another name, or have moved.
-void EarlierRun::check_tokenizer(const TrainOptions& merged) const {
+void SavedRun::check_tokenizer(const TrainOptions& merged) const {
   const std::optional<Tokenizer> kept = checkpoint_.empty() ? std::nullopt : Tokenizer::find_in(checkpoint_);
   if (kept && merged.chat_template &&
-      (merged.chat_template != saved_.chat_template || fs::exists(*merged.chat_template)) &&
+      (merged.chat_template != saved_.flags().chat_template || fs::exists(*merged.chat_template)) &&
       read_chat_template(*merged.chat_template) != kept->chat_template()) {
     refuse_change(fmt::format("another chat template than --chat-template {} holds", *merged.chat_template));
   }
-  if (!kept || !merged.tokenizer || same_place(*merged.tokenizer, saved_.tokenizer)) return;
+  if (!kept || !merged.tokenizer || same_place(*merged.tokenizer, saved_.flags().tokenizer)) return;
   Tokenizer named = merged.tokenizer == "gpt2" ? Tokenizer::gpt2_ids() : Tokenizer::load(*merged.tokenizer);
   if (!merged.add_tokens.empty()) named = named.with_files().with_added_tokens(merged.add_tokens);
   if (named.fingerprint() == kept->fingerprint()) return;
-  refuse_change(
-      fmt::format("the tokenizer {}, not --tokenizer {}", saved_.tokenizer.value_or(kept->name()), *merged.tokenizer));
+  refuse_change(fmt::format("the tokenizer {}, not --tokenizer {}", saved_.flags().tokenizer.value_or(kept->name()),
+                            *merged.tokenizer));
 }
 
-TrainOptions EarlierRun::merged_with(const TrainOptions& given) const {
-  TrainOptions merged = latest_;
+TrainOptions SavedRun::merged_with(const TrainOptions& given) const {
+  TrainOptions merged = latest_.flags();
   forget_outdated(merged, given);
   merged = overlaid(merged, given);
-  if (merged.init && same_place(*merged.init, saved_.init)) merged.init = saved_.init;
-  std::vector<std::string> found = differences(saved_, merged, Section::model);
-  for (std::string& difference : differences(saved_, merged, Section::training)) found.push_back(std::move(difference));
+  if (merged.init && same_place(*merged.init, saved_.flags().init)) merged.init = saved_.flags().init;
+  std::vector<std::string> found = differences(saved_.flags(), merged, Section::model);
+  for (std::string& difference : differences(saved_.flags(), merged, Section::training))
+    found.push_back(std::move(difference));
   if (!found.empty()) refuse_change(fmt::format("{}", fmt::join(found, "; ")));
   check_tokenizer(merged);
   return merged;
 }
 
-Progress EarlierRun::progress_for(const Recipe& recipe) const {
-  const int64_t steps_before = saved_.steps.value_or(0);
+Progress SavedRun::progress_for(const Recipe& recipe, const SavedSettings& now) const {
+  const int64_t steps_before = saved_.flags().steps.value_or(0);
   const Schedule& schedule = recipe.schedule;
   if (schedule.steps < steps_before) {
     refuse_change(
@@ -109,18 +110,18 @@ Progress EarlierRun::progress_for(const Recipe& recipe) const {
 
   Progress progress = load_progress(checkpoint_);
   if (progress.data_fingerprint != recipe.train.fingerprint()) {
-    const auto flags = differences(saved_, with_absolute_paths(recipe.settings), Section::data);
+    const auto flags = differences(saved_.flags(), now.flags(), Section::data);
     refuse_change(
         fmt::format("other data, of {} tokens where there are now {} ({})", progress.data_tokens, recipe.train.tokens(),
                     flags.empty() ? "the files of --data have changed" : fmt::format("{}", fmt::join(flags, "; "))));
   }
   const bool same_measure = progress.validation_fingerprint == recipe.validation.fingerprint() &&
-                            saved_.val_tokens == recipe.settings.val_tokens;
+                            saved_.flags().val_tokens == recipe.val_tokens;
   if (!same_measure && progress.best_val_loss && progress.step < schedule.steps) {
     notice("the validation data has changed, so the next validation replaces best/");
     progress.best_val_loss.reset();
   }
-  if (saved_.precision != name_of(recipe.step.precision)) {
+  if (saved_.flags().precision != name_of(recipe.step.precision)) {
     progress.counters = {.updates = progress.counters.updates, .loss_scale = first_loss_scale(recipe.step.precision)};
   }
   if (schedule.steps > steps_before) {
@@ -132,8 +133,8 @@ Progress EarlierRun::progress_for(const Recipe& recipe) const {
   return progress;
 }
 
-void EarlierRun::tell_of_another_plan(const TrainOptions& settings) const {
-  const std::vector<std::string> found = differences(saved_, settings, Section::device);
+void SavedRun::note_changed_plan(const SavedSettings& now) const {
+  const std::vector<std::string> found = differences(saved_.flags(), now.flags(), Section::device);
   if (checkpoint_.empty() || found.empty()) return;
   notice("the run had {}; results now agree with an unbroken run's only to rounding", fmt::join(found, "; "));
 }

@@ -2,14 +2,14 @@
 #pragma once
 
 #include "train/checkpoint/checkpoint.h"
-#include "train/config/recipe.h"
+#include "train/config/saved_settings.h"
 
 namespace lmsmith {
 
-class EarlierRun {
+class SavedRun {
  public:
   // Nothing if the folder holds no work that a new run would lose.
-  static std::optional<EarlierRun> find(const TrainOptions& given);
+  static std::optional<SavedRun> find(const TrainOptions& given);
 
   const fs::path& checkpoint() const { return checkpoint_; }  // empty if it stopped before its first
   std::optional<Model> model() const;
@@ -18,8 +18,8 @@ class EarlierRun {
   // The run's settings under the given ones. A difference in the mathematics is an InputError.
   TrainOptions merged_with(const TrainOptions& given) const;
   // The same for what only the data can show. Returns how far the run has come, and tells the user what has changed.
-  Progress progress_for(const Recipe& recipe) const;
-  void tell_of_another_plan(const TrainOptions& settings) const;
+  Progress progress_for(const Recipe& recipe, const SavedSettings& now) const;
+  void note_changed_plan(const SavedSettings& now) const;
 
  private:
   [[noreturn]] void refuse_change(const std::string& what) const;
@@ -27,8 +27,8 @@ class EarlierRun {
 
   fs::path folder_;
   fs::path checkpoint_;
-  TrainOptions latest_;  // the folder's config.toml
-  TrainOptions saved_;   // the checkpoint's, which no one edits
+  SavedSettings latest_;  // the folder's config.toml
+  SavedSettings saved_;   // the checkpoint's, which no one edits
 };
 
 }  // namespace lmsmith

@@ -11,14 +11,14 @@ namespace lmsmith {
 constexpr const char* kMetricsName = "metrics.jsonl";
 constexpr const char* kSamplesName = "samples.jsonl";
 
-// Whether the file holds nothing but a Journal's lines, of which a crash may have cut the last.
-bool is_journal(const fs::path& file);
+// Whether the file holds nothing but a MetricsLog's lines, of which a crash may have cut the last.
+bool is_metrics_log(const fs::path& file);
 
-class Journal {
+class MetricsLog {
  public:
   // Keeps the lines up to step `done`, and drops those that a stopped run wrote past its checkpoint. Samples quote
   // the data, so they get no permission that `readers` lacks.
-  Journal(const fs::path& run, int64_t done, bool tensorboard, fs::perms readers);
+  MetricsLog(const fs::path& run, int64_t done, bool tensorboard, fs::perms readers);
 
   void add(const StepMetrics& metrics);
   void add_sample(int64_t step, std::string_view prompt, std::string_view text);

@@ -1,0 +1,226 @@
+// Carries out `train`: the training loop on a recipe, with a run folder.
+#include <cmath>
+
+#include "core/fail.h"
+#include "data/inspect.h"
+#include "formats/manifest.h"
+#include "infer/generator.h"
+#include "train/checkpoint/run_folder.h"
+#include "train/checkpoint/saver.h"
+#include "train/config/settings.h"
+#include "train/log/metrics_log.h"
+#include "train/log/monitor.h"
+#include "train/loop/launch.h"
+#include "train/loop/ranks.h"
+#include "train/loop/trainer.h"
+#include "train/plan/step_cost.h"
+
+namespace lmsmith {
+namespace {
+
+constexpr double kSecondsBetweenSaves = 600;
+constexpr double kLongestWaitToStop = 5;  // seconds of a validation, after which a signal cuts it short
+constexpr int kMostSkipsInARow = 10;
+
+StepTimes step_times_of(const StepProgram& program, const Device& device) {
+  const Backend& backend = *device.backend;
+  // What ranks spend on the network is not foreseen.
+  const bool tuned = backend.info().kind != DeviceKind::reference && program.layout.config.sharing.ranks == 1;
+  return {.ideal_seconds = ideal_seconds(program.layout.config, backend),
+          .expected_seconds = tuned ? expected_seconds(program, Rates::of(backend, device.precision)) : 0,
+          .gpu = device.is_gpu()};
+}
+
+TrainResult result_of(const fs::path& out, const Recipe& recipe, const Progress& progress, Ending ending) {
+  return {.ending = progress.step >= recipe.schedule.steps ? Ending::finished : ending,
+          .step = progress.step,
+          .steps = recipe.schedule.steps,
+          .loss = progress.loss,
+          .val_loss = progress.val_loss,
+          .val_bpb = progress.val_bpb,
+          .best_val_loss = progress.best_val_loss,
+          .skipped = progress.skipped,
+          .checkpoint = checkpoint_path(out, progress.step)};
+}
+
+class RecipeTrainer : public Trainer {
+ public:
+  // Only rank 0 has a folder.
+  RecipeTrainer(const Launch& launch, TrainStep& device, dist::Ranks& ranks, const RunFolder* folder,
+                const StepTimes& times, const TrainHooks& hooks)
+      : Trainer(device, ranks, {launch.recipe.schedule, launch.recipe.every, kSecondsBetweenSaves}, launch.progress),
+        recipe_(launch.recipe),
+        settings_(launch.settings),
+        hooks_(hooks),
+        folder_(folder),
+        monitor_(progress_.step, recipe_.schedule.steps, times),
+        saver_(device, ranks, launch.device.is_gpu() || !settings_.flags().memory_limit) {
+    const bool tensorboard = settings_.flags().tensorboard.value_or(false);
+    if (folder != nullptr)
+      log_ = std::make_unique<MetricsLog>(folder->path(), progress_.step, tensorboard, readers_of(recipe_.data));
+  }
+
+  Ending run() try {
+    if (settings_.flags().init && progress_.step == 0) validate(initial_);
+    if (initial_.val_loss) notice("before step 1: validation loss {:.4f}", *initial_.val_loss);
+    for (;;) {
+      if (const std::optional<Ending> ending = step()) return *ending;
+    }
+  } catch (const InputError&) {
+    // A bad token deep in a large corpus is met only when its turn comes, and should not cost the steps before it.
+    if (unsaved_ && ranks_.count() == 1) save({progress_, false, true, true});
+    throw;
+  }
+
+ private:
+  StepRequest next_batch() override {
+    if (!recipe_.loader) fail("there is no data to train on");
+    const TrainLoader& loader = *recipe_.loader;
+    const int64_t batch = recipe_.step.batch;
+    const int64_t first = progress_.step * batch;
+    const auto fill = [&loader, first](int64_t at, int64_t count, Batch& pass) {
+      const Batch::Rows rows = pass.add(count);
+      loader.fill(first + at, rows.tokens, rows.targets);
+    };
+    scale_can_fall_ = device_.counters().loss_scale > 1;
+    return {.counted_tokens = loader.counted(first, batch), .fill = fill, .meanwhile = [&loader, first, batch] {
+              loader.prefetch(first + batch, batch);
+            }};
+  }
+
+  void after_update(const StepMetrics& metrics) override {
+    unsaved_ = false;
+    // In fp16 an overflow is how the loss scale finds its level, and no cause for alarm while the scale can fall.
+    const bool rescaling = std::isfinite(metrics.loss) && scale_can_fall_;
+    skips_in_a_row_ = !metrics.skipped || rescaling ? 0 : skips_in_a_row_ + 1;
+  }
+
+  void validate(StepMetrics& metrics) override {
+    if (!recipe_.val_loader) return;
+    const Stopwatch watch;
+    ProgressBar bar("validate", 1);
+    bool whole = true;
+    const auto carries_on = [&](double fraction) {
+      if (watch.seconds() > 1) bar.update(fraction);
+      whole = os::StopSignals::request() == os::StopRequest::none || watch.seconds() < kLongestWaitToStop;
+      return whole;
+    };
+    const Score score =
+        ranks_.sum_of(score_text(device_.scorer(), *recipe_.val_loader, carries_on, ranks_.rank(), ranks_.count()));
+    if (ranks_.sum_of(whole ? 0 : 1) > 0 || score.counted.tokens == 0) return;
+    metrics.val_loss = score.loss();
+    metrics.val_bpb = score.bits_per_byte();
+  }
+
+  bool log(const StepMetrics& step) override {
+    StepMetrics metrics = step;
+    metrics.initial_val_loss = std::exchange(initial_.val_loss, {});
+    if (log_) log_->add(metrics);
+    monitor_.add(metrics);
+    return (!hooks_.on_step || hooks_.on_step(metrics)) && metrics.step != settings_.flags().stop_after;
+  }
+
+  // A run that cannot recover is an Error, and so is a save that has failed.
+  void check(const StepMetrics& metrics, bool finite, bool last) override {
+    saver_.check();
+    unsaved_ = finite;
+    if (skips_in_a_row_ == 1) warn("step {} was skipped: its loss or gradient is not finite", metrics.step);
+    if (skips_in_a_row_ < kMostSkipsInARow && (finite || !(last || metrics.val_loss))) return;
+    fail(
+        "training has diverged: nothing is finite from step {} on, and step {} was not saved; start again with another "
+        "--out and a lower --lr than {:g}, a longer --warmup or --clip 1{}",
+        metrics.step - std::max(skips_in_a_row_ - 1, 0), metrics.step, recipe_.schedule.peak,
+        recipe_.step.precision == Precision::fp16 || recipe_.step.precision == Precision::fp8
+            ? ", or in a wider --precision"
+            : "");
+  }
+
+  void sample() override try {
+    const Tokenizer& tokenizer = recipe_.start.tokenizer;
+    const Sampling sampling{.max_tokens = sample_tokens(tokenizer), .seed = recipe_.step.seed};
+    for (const std::vector<Token>& ids : recipe_.prompts) {
+      const std::string prompt = tokenizer.decode(ids);
+      const std::string text = tokenizer.decode(generate(device_.decoder(), tokenizer, ids, sampling));
+      log_->add_sample(progress_.step, prompt, text);
+      Monitor::show_sample(progress_.step, prompt + text);
+    }
+  } catch (const Error& error) {  // a sample is never worth the save that follows it
+    warn("there is no sample at step {}: {}", progress_.step, error.what());
+  }
+
+  void save(const SaveRequest& request) override {
+    unsaved_ = !request.checkpoint;
+    saver_.save(request, [this, request](const ReadTensor& read) { write(request, read); });
+  }
+
+  // The best weights go first: a checkpoint that records a best loss must not be on the disk before they are.
+  void write(const SaveRequest& request, const ReadTensor& read) const try {
+    const Model model{recipe_.start.config, recipe_.start.tokenizer,
+                      weights_from(device_.parameters(), read, device_.frozen_source())};
+    if (request.best) folder_->publish_best([&](const fs::path& to) { save_model(to, model); });
+    if (!request.checkpoint) return;
+    log_->sync();
+    folder_->publish_checkpoint(request.progress.step, recipe_.keep, [&](const fs::path& to) {
+      save_model(to, model);
+      save_optimizer_state(to, device_.layout(), read);
+      save_progress(to, request.progress);
+      write_file(to / kRunConfigName, settings_.text());
+    });
+  } catch (const Error& error) {
+    fail("step {} was not saved, and earlier checkpoints are untouched: {}", request.progress.step, error.what());
+  }
+
+  const Recipe& recipe_;
+  const SavedSettings& settings_;
+  const TrainHooks& hooks_;
+  const RunFolder* folder_;
+  std::unique_ptr<MetricsLog> log_;
+  Monitor monitor_;
+  StepMetrics initial_;  // before step 1
+  int skips_in_a_row_ = 0;
+  bool scale_can_fall_ = false;
+  bool unsaved_ = false;  // the last step is whole, finite and in the log, but in no checkpoint
+  Saver saver_;           // last, since its thread uses the rest
+};
+
+TrainResult train_on(dist::Ranks& ranks, const fs::path& out, const TrainOptions& options, const TrainHooks& hooks) {
+  const std::unique_ptr<RunFolder> folder = ranks.leads() ? std::make_unique<RunFolder>(options) : nullptr;
+  Launch launch = prepare_launch(options, ranks);
+  const Recipe& recipe = launch.recipe;
+  if (!launch.program) {
+    const bool finished = launch.progress.step >= recipe.schedule.steps;
+    notice("the run in {} has already {} step {}; {}", out.string(), finished ? "finished, at" : "done",
+           launch.progress.step, finished ? "a larger --steps extends it" : "leave out --stop-after to go on");
+    return result_of(out, recipe, launch.progress, Ending::stopped);
+  }
+
+  const std::string config = launch.settings.text();
+  notice("{}", describe_launch(launch));
+  if (launch.checkpoint.empty()) show_first_example(recipe.train);
+  const StepTimes times = step_times_of(*launch.program, launch.device);
+  TrainStep step(*launch.device.backend, std::move(*launch.program), run_options_of(launch.settings.flags()));
+  step.load(std::exchange(launch.recipe.start.weights, {}));
+  if (!launch.checkpoint.empty()) load_optimizer_state(launch.checkpoint, launch.progress.counters, step);
+
+  std::optional<os::StopSignals> signals;
+  if (hooks.catch_signals) signals.emplace();
+  ranks.barrier();  // every rank has read the folder, and can run
+  if (folder) folder->open(launch.progress.step, config);
+  RecipeTrainer trainer(launch, step, ranks, folder.get(), times, hooks);
+  const Ending ending = trainer.run();
+  ranks.barrier();  // a second signal must not end a rank while rank 0 saves
+  return result_of(out, recipe, trainer.progress(), ending);
+}
+
+}  // namespace
+
+TrainResult train(const TrainOptions& options, const TrainHooks& hooks) {
+  check_settings(options);
+  if (!options.out) refuse("--out is missing; give a folder for the run, such as --out runs/first");
+  const fs::path out = *options.out;
+  TrainResult result;
+  run_on_ranks(options, [&](dist::Ranks& ranks) { result = train_on(ranks, out, options, hooks); });
+  return result;
+}
+
+}  // namespace lmsmith

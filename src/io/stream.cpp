@@ -25,6 +25,23 @@ class FileStream : public Stream {
   RandomAccessFile file_;
 };
 
+// Unlike a FileStream it is not stopped by a signal, since the save that a signal asks for reads files too.
+class WholeFile : public Stream {
+ public:
+  explicit WholeFile(const fs::path& path) : Stream(path.string()), file_(path) {}
+
+ private:
+  bool refill(std::string& buffer) override {
+    const std::string_view next = file_.bytes().substr(read_, kRefillBytes);
+    buffer += next;
+    read_ += next.size();
+    return !next.empty();
+  }
+
+  MappedFile file_;
+  size_t read_ = 0;
+};
+
 class Transcoded : public Layer {
  public:
   Transcoded(StreamPtr source, const char* encoding) : Layer(std::move(source)), encoding_(encoding) {
@@ -103,8 +120,7 @@ StreamPtr as_utf8(StreamPtr stream) {
 }
 
 std::string read_text(const fs::path& path) {
-  const MappedFile file(path);  // refuses what is no regular file
-  return std::string(as_utf8(open_file(path))->peek(SIZE_MAX));
+  return std::string(as_utf8(std::make_shared<WholeFile>(path))->peek(SIZE_MAX));
 }
 
 }  // namespace lmsmith

@@ -80,6 +80,17 @@ TEST_F(Commands, SignalsSaveAndStopAndTheFolderIsLockedUntilThen) {
   }
 }
 
+TEST_F(Commands, ASignalsSaveAlsoRemovesOlderCheckpoints) {
+  const std::string flags = "--steps 1000000 --keep 1 ";
+  train("run", flags + "--stop-after 1");
+  Process process(folder_, training("run", flags));
+  process.wait_for(folder_ / "run/metrics.jsonl", 1000);
+  process.signal(SIGTERM);
+  EXPECT_EQ(process.finish().status, 75);
+  EXPECT_THAT(names_in("run/checkpoints"),
+              ElementsAre(checkpoint("run", static_cast<int>(metric("run").size())).filename()));
+}
+
 TEST_F(Commands, UnderNohupAClosedTerminalStopsNothing) {
   Process process(folder_, training("run", "--steps 1000000"), RLIM_INFINITY, "/usr/bin/env --ignore-signal=HUP");
   const fs::path metrics = folder_ / "run/metrics.jsonl";

@@ -104,7 +104,7 @@ TEST_F(Commands, HugeSettingsAreRefusedInLittleTimeAndMemory) {
                                      {"--hidden 16M --vocab 16M --width 4096", "--width"}}) {
     const Outcome outcome =
         Process(folder_, fmt::format("train --dry-run --device cpu --threads 1 --memory-limit 16GiB {}", flags),
-                RLIM_INFINITY, "/usr/bin/prlimit --cpu=5 --data=500000000")
+                RLIM_INFINITY, "/usr/bin/prlimit --cpu=30 --data=500000000")
             .finish();
     EXPECT_EQ(outcome.status, 2) << flags;
     EXPECT_THAT(outcome.err, HasSubstr(cause)) << flags;

@@ -87,8 +87,11 @@ fs::perms readers_of(const DataOptions& data) {
 }
 
 RunFolder::RunFolder(const TrainOptions& request)
-    : out_{request.out.value_or(""), request.force.value_or(false),
-           paths_in({request.data, request.val, {request.init.value_or(""), request.tokenizer.value_or("")}})} {
+    : out_{
+          request.out.value_or(""), request.force.value_or(false),
+          paths_in({request.data,
+                    request.val,
+                    {request.init.value_or(""), request.tokenizer.value_or(""), request.chat_template.value_or("")}})} {
   const fs::path nearest = nearest_existing(path());
   if (!fs::is_directory(nearest)) {
     refuse("--out {}: {} is a file; give the path of a folder", path().string(), nearest.string());

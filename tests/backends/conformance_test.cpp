@@ -5,7 +5,8 @@
 #include "backends/conformance/trial.h"
 #include "backends/open.h"
 #include "core/random.h"
-#include "ops/elementwise.h"
+#include "ops/matmul.h"
+#include "ops/norm.h"
 #include "runtime/host_backend.h"
 #include "support/testing.h"
 
@@ -28,10 +29,12 @@ TEST(Conformance, Cuda) {
   expect_conformance(*open_backend("cuda"));
 }
 
-// The reference, with a fault in its activations.
+// The reference, with a fault after each op of one kind.
+template <class Kind>
 class Faulty final : public HostBackend {
  public:
-  explicit Faulty(std::function<void(const Activate&)> fault) : fault_(std::move(fault)) {}
+  Faulty(Precision precision, std::function<void(const Kind&)> fault)
+      : info_{.precisions = {precision}}, fault_(std::move(fault)) {}
   const DeviceInfo& info() const override { return info_; }
   const Target& target() const override { return sound_->target(); }
   double peak_flops(Precision) const override { return 1; }
@@ -39,28 +42,61 @@ class Faulty final : public HostBackend {
  private:
   std::function<void()> prepare(const Op& op) override {
     return [this, &op] {
-      sound_->compile({op}, Precision::fp32, {})->run();
-      if (const auto* activate = op.as<Activate>()) fault_(*activate);
+      sound_->compile({op}, info_.precisions[0], {})->run();
+      if (const auto* faulty = op.as<Kind>()) fault_(*faulty);
     };
   }
 
   std::unique_ptr<Backend> sound_ = open_backend("reference");
-  DeviceInfo info_{.precisions = {Precision::fp32}};
-  std::function<void(const Activate&)> fault_;
+  DeviceInfo info_;
+  std::function<void(const Kind&)> fault_;
 };
 
-bool passes(const std::function<void(const Activate&)>& fault) {
-  Faulty backend(fault);
+template <class Kind>
+bool passes(const std::string& name, Precision precision, const std::function<void(const Kind&)>& fault) {
+  Faulty<Kind> backend(precision, fault);
   std::vector<bool> verdicts;
-  check_conformance(backend, "tanh 5x7", [&](const Verdict& verdict) { verdicts.push_back(verdict.passed); });
+  check_conformance(backend, name, [&](const Verdict& verdict) { verdicts.push_back(verdict.passed); });
   return verdicts.at(0);
 }
 
+void scale_elements(const Tensor& tensor, float factor) {
+  for (int64_t i = 0; i < tensor.size(); ++i)
+    store_element(tensor.data(), tensor.dtype, i, factor * load_element(tensor.data(), tensor.dtype, i));
+}
+
 TEST(Conformance, CatchesWrongValuesNanAndOverruns) {
-  EXPECT_TRUE(passes([](const Activate&) {}));
-  EXPECT_FALSE(passes([](const Activate& op) { op.out.data<float>()[3] += 0.01F; }));
-  EXPECT_FALSE(passes([](const Activate& op) { op.out.data<float>()[3] = NAN; }));
-  EXPECT_FALSE(passes([](const Activate& op) { op.out.data<float>()[op.out.size()] = 0; }));
+  const auto tanh_passes = [](auto fault) { return passes<Activate>("tanh 5x7", Precision::fp32, fault); };
+  EXPECT_TRUE(tanh_passes([](const Activate&) {}));
+  EXPECT_FALSE(tanh_passes([](const Activate& op) { op.out.data<float>()[3] += 0.01F; }));
+  EXPECT_FALSE(tanh_passes([](const Activate& op) { op.out.data<float>()[3] = NAN; }));
+  EXPECT_FALSE(tanh_passes([](const Activate& op) { op.out.data<float>()[op.out.size()] = 0; }));
+}
+
+TEST(Conformance, CatchesOneWrongBlockOfRows) {
+  // The error of the whole result is 1.4%, which bf16 allows.
+  EXPECT_FALSE(passes<Norm>("layer norm 37x768", Precision::bf16,
+                            [](const Norm& op) { scale_elements(op.out.slice(2048, 1024), 1.075F); }));
+}
+
+TEST(Conformance, CatchesFaultsThatAreSmallerThanFp8sRounding) {
+  const std::string name = "feed-forward relu2 48x32";
+  const auto products_pass = [&](auto fault) { return passes<Matmul>(name, Precision::fp8, fault); };
+  const auto copies_pass = [&](auto fault) { return passes<Derive>(name, Precision::fp8, fault); };
+  EXPECT_TRUE(products_pass([](const Matmul&) {}));
+  EXPECT_FALSE(products_pass([](const Matmul& op) {  // a scale that is 3% off, in the weights' gradients alone
+    if (op.out.dtype == DType::f32 && !op.residual) scale_elements(op.out, 1.06F);
+  }));
+  EXPECT_FALSE(copies_pass([](const Derive& op) {  // a lost bit
+    const Tensor& copy = op.also.fp8;
+    for (int64_t i = 0; i < copy.size(); ++i) copy.data<uint8_t>()[i] &= 0xfe;
+  }));
+  EXPECT_FALSE(copies_pass([](const Derive& op) {  // one row of a transposed copy
+    if (op.also.fp8_transposed) scale_elements(op.also.fp8_transposed.slice_rows(3, 1), 2);
+  }));
+  EXPECT_FALSE(copies_pass([](const Derive& op) {  // a maximum that misses the largest value
+    if (op.also.fp8_scale) op.also.fp8_scale.data<Fp8Scale>()->maximum *= 0.9F;
+  }));
 }
 
 double objective(const Results& results) {

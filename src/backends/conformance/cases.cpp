@@ -324,6 +324,7 @@ std::vector<Case> make_cases() {
       for_gpu(feed_forward(gelu, 144, 336, 400)),
       for_gpu(feed_forward(gelu, 36112, 16, 16)),
       for_gpu(feed_forward(swiglu, 304, 80, 448)),
+      for_gpu(feed_forward(swiglu, 18064, 16, 32)),
       for_gpu(feed_forward(relu2, 400, 144, 400)),
 
       attention_case(1, 1, {1, 1, 2}),

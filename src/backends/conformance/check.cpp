@@ -2,6 +2,7 @@
 #include <cmath>
 #include <deque>
 #include <future>
+#include <span>
 
 #include "backends/conformance.h"
 #include "backends/conformance/trial.h"
@@ -13,20 +14,33 @@ namespace {
 
 constexpr uint64_t kSeed = 5;
 
-// On the relative error of a whole result, by Precision. In FP8, a last bit that differs upstream can move an e5m2
-// value by a quarter.
-constexpr std::array kTolerances{2e-5, 3e-3, 2e-2, 3e-3, 1.5e-1};
+// On the relative error of a whole result, by Precision. FP8's own rounding is no error: see `run_case`.
+constexpr std::array kTolerances{2e-5, 3e-3, 2e-2, 3e-3, 2e-2};
+// One wrong tile is lost in the norm of a large result, so each block of a few rows is judged too. Its error varies
+// more than the whole's.
+constexpr size_t kBlockElements = 2048;
+constexpr double kBlockSlack = 2;
 
-// The norm of the difference over the norm of `wanted`. A result that should be zero may be off by rounding errors of
-// values of the usual size.
-double relative_error(const std::vector<float>& found, const std::vector<float>& wanted) {
-  double difference = 0;
-  double size = 0;
-  for (size_t i = 0; i < wanted.size(); ++i) {
-    difference += std::pow(double{found.at(i)} - wanted[i], 2);
-    size += std::pow(wanted[i], 2);
+double squared_distance(std::span<const float> a, std::span<const float> b = {}) {
+  double sum = 0;
+  for (size_t i = 0; i < a.size(); ++i) sum += std::pow(double{a[i]} - (b.empty() ? 0 : b[i]), 2);
+  return sum;
+}
+
+// The norm of the difference over the norm of `wanted`, or the worst block's if that counts for more. What should be
+// zero may be off by rounding errors of values of the usual size.
+double relative_error(std::span<const float> found, std::span<const float> wanted) {
+  if (found.size() != wanted.size()) return NAN;
+  const double squares = squared_distance(wanted);
+  const double size = squares <= 1e-20 ? 1 : squares;
+  double worst = squared_distance(found, wanted) / size;
+  for (size_t next = 0; wanted.size() > kBlockElements && next < wanted.size(); next += kBlockElements) {
+    const size_t first = std::min(next, wanted.size() - kBlockElements);
+    const std::span block = wanted.subspan(first, kBlockElements);
+    const double usual = std::max(squared_distance(block), size * kBlockElements / static_cast<double>(wanted.size()));
+    worst = std::max(worst, squared_distance(block, found.subspan(first)) / (usual * kBlockSlack * kBlockSlack));
   }
-  return std::sqrt(difference / (size > 1e-20 ? size : 1));
+  return std::sqrt(worst);
 }
 
 struct Check {
@@ -35,12 +49,13 @@ struct Check {
   std::string name;
 };
 
-Verdict judge(const Check& check, Backend& backend, std::future<Results>& oracle) {
+Verdict judge(const Check& check, std::future<Results> outcome) {
   Verdict verdict{.name = check.name,
                   .tolerance = check.test->slack * kTolerances.at(static_cast<size_t>(check.precision))};
   try {
-    const Results found = run_case(*check.test, backend, check.precision, initial_weights(kSeed));
-    for (const auto& [name, wanted] : oracle.get()) {
+    const Results found = outcome.get();
+    const Results oracle = run_case(*check.test, *open_reference(), check.precision, initial_weights(kSeed), &found);
+    for (const auto& [name, wanted] : oracle) {
       const double error = relative_error(found.at(name), wanted);
       if (error <= verdict.error) continue;
       verdict.error = error;
@@ -66,17 +81,15 @@ void check_conformance(Backend& backend, const std::string& filter, const std::f
       if (name.find(filter) != std::string::npos) checks.push_back({&test, precision, std::move(name)});
     }
   }
-  // The oracle is the slow side, so it runs ahead on the other cores.
-  const size_t ahead = 2 * static_cast<size_t>(os::usable_cores() - 1);
-  std::deque<std::future<Results>> oracles;
-  for (size_t next = 0, started = 0; next < checks.size(); ++next) {
-    for (; started < std::min(next + ahead + 1, checks.size()); ++started) {
-      oracles.push_back(std::async(std::launch::async, [&check = checks[started]] {
-        return run_case(*check.test, *open_reference(), check.precision, initial_weights(kSeed));
-      }));
-    }
-    report(judge(checks[next], backend, oracles.front()));
-    oracles.pop_front();
+  // The oracle is the slow side, so it follows on the other cores.
+  const size_t behind = 2 * static_cast<size_t>(os::usable_cores() - 1);
+  std::deque<std::future<Verdict>> verdicts;
+  for (const Check& check : checks) {
+    std::packaged_task run([&] { return run_case(*check.test, backend, check.precision, initial_weights(kSeed)); });
+    run();
+    verdicts.push_back(std::async(std::launch::async, judge, std::cref(check), run.get_future()));
+    for (; verdicts.size() > (&check == &checks.back() ? 0 : behind); verdicts.pop_front())
+      report(verdicts.front().get());
   }
 }
 

@@ -3,13 +3,14 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <optional>
 #include <set>
 
+#include "backends/conformance/fp8_copies.h"
 #include "core/fail.h"
 #include "core/random.h"
 #include "ops/elementwise.h"
 #include "ops/tape.h"
-#include "passes/fp8.h"
 #include "passes/fuse.h"
 #include "runtime/executable.h"
 
@@ -23,21 +24,20 @@ constexpr float kInverseTokens = 0.25F;
 
 float noise(uint32_t stream, int64_t index) { return 2 * uniform(philox(7, index, stream, 0, 0).word[0]) - 1; }
 
-float token_weight(int64_t row) { return std::array{1.0F, 0.5F, -0.75F, 1.0F, 2.0F, 0.0F}.at(row % 6); }
+// Skewed, as text is, so that some ids repeat often.
+int32_t random_id(const Case& test, uint32_t stream, int64_t row) {
+  if (row == 0) return static_cast<int32_t>(test.vocab - 1);
+  return static_cast<int32_t>(static_cast<double>(test.vocab) * std::pow(noise(stream, row), 4));
+}
 
-// Skewed, as text is, so that some ids repeat often. A target is left out now and then.
 void upload_batch(Executable& executable, const Case& test, const BatchTensors& tensors, int64_t start) {
-  const auto id = [&](uint32_t stream, int64_t row) {
-    if (row == 0) return static_cast<int32_t>(test.vocab - 1);
-    return static_cast<int32_t>(static_cast<double>(test.vocab) * std::pow(noise(stream, row), 4));
-  };
   Batch batch(tensors);
   int64_t row = 0;
   for (const int64_t length : test.lengths.empty() ? std::vector(test.sequences, test.length) : test.lengths) {
     const Batch::Rows rows = batch.add(1, length, start);
     for (int64_t i = 0; i < length; ++i, ++row) {
-      rows.tokens[i] = id(1, row);
-      rows.targets[i] = row % 7 == 3 ? kNoTarget : id(2, row);
+      rows.tokens[i] = random_id(test, 1, row);
+      rows.targets[i] = token_target(test, row);
       rows.weights[i] = token_weight(row);
     }
   }
@@ -163,7 +163,11 @@ void Trial::loss(const Head& head, int64_t chunk) {
   result("losses", head_loss(recorder_, head, chunk, training ? recorder_.batch().weights : Tensor{}));
 }
 
-Results run_case(const Case& test, Backend& backend, Precision precision, const WeightSource& weights) {
+int32_t token_target(const Case& test, int64_t row) { return row % 7 == 3 ? kNoTarget : random_id(test, 2, row); }
+float token_weight(int64_t row) { return std::array{1.0F, 0.5F, -0.75F, 1.0F, 2.0F, 0.0F}.at(row % 6); }
+
+Results run_case(const Case& test, Backend& backend, Precision precision, const WeightSource& weights,
+                 const Results* followed) {
   const bool training = test.mode == Mode::train;
   Program program{.precision = precision};
   const int64_t packed_rows = std::reduce(test.lengths.begin(), test.lengths.end());
@@ -192,23 +196,23 @@ Results run_case(const Case& test, Backend& backend, Precision precision, const 
   Recorder updater(program, parameters, pass);
   if (test.update) test.update(updater);
   const int update = program.add_routine("update", updater.finish());
-  const int rescale = precision == Precision::fp8 && training ? use_fp8(program, parameters).rescale : -1;
+  std::optional<Fp8Copies> fp8;
+  if (precision == Precision::fp8 && training) fp8.emplace(program, use_fp8(program, parameters), followed);
   fuse(program, backend.target());
 
   MemoryPlan plan = guarded_plan(program, backend.target());
   Executable executable(backend, std::move(program), std::move(plan));
   executable.load(parameters, weights);
   upload_batch(executable, test, pass.batch, 0);
-  for (int round = 0; rescale >= 0 && round < kFp8CalibrationRounds; ++round) {
-    executable.run(0);
-    executable.run(rescale);
-  }
+  if (fp8) fp8->prepare(executable);
   poison_all(executable, parameters);
   executable.run(0);
   if (test.mode == Mode::decode) upload_batch(executable, test, pass.batch, test.length);
   for (const int routine : {1, update, update}) executable.run(routine);
   check_guards(executable);
-  return collect(executable, parameters, test.update != nullptr);
+  Results results = collect(executable, parameters, test.update != nullptr);
+  if (fp8) fp8->collect(executable, results);
+  return results;
 }
 
 }  // namespace lmsmith

@@ -60,6 +60,15 @@ using Results = std::map<std::string, std::vector<float>>;
 
 // Two micro-batches, or two calls of a decoder. Every temporary starts as NaN and is followed by guard bytes, and a
 // damaged guard is an Error. The result "objective" has terms whose sum is what the gradients are the gradients of.
-Results run_case(const Case& test, Backend& backend, Precision precision, const WeightSource& weights);
+//
+// In FP8, a last bit that differs upstream can move a value by a quarter, which would hide real faults. So a run can
+// follow another's results: its products then read the other's FP8 copies and scales, and the result for each copy is
+// its own source, moved toward that copy by as much as rounding explains.
+Results run_case(const Case& test, Backend& backend, Precision precision, const WeightSource& weights,
+                 const Results* followed = nullptr);
+
+// Of every case's batch. A target is left out now and then.
+int32_t token_target(const Case& test, int64_t row);
+float token_weight(int64_t row);
 
 }  // namespace lmsmith

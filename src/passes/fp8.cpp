@@ -31,7 +31,9 @@ Tensor scale_of(const Tensor& scales, const Parameter& layer, Fp8Operand operand
 // The matrix units take FP8 only with the summed dimension innermost, so most tensors are wanted in both layouts.
 class Quantiser {
  public:
-  Quantiser(Program& program, Ops& ops) : program_(program), ops_(ops), before_(ops.size()) {}
+  // `kept` gathers the ops that make lasting copies of weights; it is null if each routine makes its own.
+  Quantiser(Program& program, Ops& ops, std::vector<Derive>* kept)
+      : program_(program), ops_(ops), kept_(kept), before_(ops.size()) {}
 
   // A copy of `source` as op `at` sees it, made as soon as that value exists.
   Tensor copy_of(const Tensor& source, size_t at, bool transposed, const Tensor& scale, Fp8Operand operand) {
@@ -39,7 +41,8 @@ class Quantiser {
     Tensor& copy = transposed ? derive.also.fp8_transposed : derive.also.fp8;
     if (!copy) {
       copy = program_.allocate(transposed ? source.cols : source.rows, transposed ? source.rows : source.cols,
-                               operand == Fp8Operand::gradient ? DType::e5m2 : DType::e4m3, Purpose::activations);
+                               operand == Fp8Operand::gradient ? DType::e5m2 : DType::e4m3,
+                               keeps(source) ? Purpose::state : Purpose::activations);
     }
     return copy;
   }
@@ -54,7 +57,13 @@ class Quantiser {
   }
 
  private:
+  bool keeps(const Tensor& source) const { return kept_ != nullptr && !program_.is_temporary(source); }
+
   Derive& derive_for(const Tensor& source, size_t at, const Tensor& scale) {
+    if (keeps(source)) {
+      const auto found = std::ranges::find(*kept_, source, &Derive::in);
+      return found != kept_->end() ? *found : kept_->emplace_back(Derive{.in = source, .also = {.fp8_scale = scale}});
+    }
     const bool lasting = !program_.is_temporary(source);
     size_t place = at;
     for (;; --place) {
@@ -68,6 +77,7 @@ class Quantiser {
 
   Program& program_;
   Ops& ops_;
+  std::vector<Derive>* kept_;
   std::vector<std::vector<Derive>> before_;  // each op
 };
 
@@ -85,13 +95,16 @@ Tensor allocate_scales(Program& program, const Parameters& parameters) {
 
 }  // namespace
 
-Fp8Scaling use_fp8(Program& program, const Parameters& parameters) {
+Fp8Scaling use_fp8(Program& program, const Parameters& parameters, bool keep_weights) {
   const Tensor scales = allocate_scales(program, parameters);
   std::set<int> layers;
+  std::vector<Derive> kept;
+  Ops* first = nullptr;
   for (Routine& routine : program.routines) {
     Ops& ops = routine.ops;
     if (std::ranges::none_of(ops, [&](const Op& op) { return op.writes(parameters.gradients); })) continue;
-    Quantiser quantiser(program, ops);
+    if (first == nullptr) first = &ops;
+    Quantiser quantiser(program, ops, keep_weights ? &kept : nullptr);
     for (size_t at = 0; at < ops.size(); ++at) {
       auto* product = ops[at].as<Matmul>();
       const Use use = product == nullptr ? Use{} : use_of(*product, parameters);
@@ -106,6 +119,7 @@ Fp8Scaling use_fp8(Program& program, const Parameters& parameters) {
     }
     quantiser.insert_derives();
   }
+  if (first != nullptr) first->insert(first->begin(), kept.begin(), kept.end());
 
   Ops measure;
   for (const int id : layers) {

@@ -104,7 +104,8 @@ StepProgram build_step_program(const StepConfig& config, const Strategy& strateg
   }
 
   if (config.precision == Precision::fp8) {
-    const Fp8Scaling scaling = use_fp8(program, layout.parameters);
+    const Fp8Scaling scaling =
+        use_fp8(program, layout.parameters, layout.passes() > 1 && strategy.recompute == Recompute::none);
     layout.routines.rescale = scaling.rescale;
     layout.carried.push_back({kFp8ScalesName, scaling.scales});
   }

@@ -26,11 +26,15 @@ struct Matmul {
   Activation activation = Activation::none;
   Tensor activated, activation_input;
   Byproducts also;  // of `activated` if there is one, else of `out`
+  // On both products around an activation: what passes from the first's `out` to the second's `activation_input` is not
+  // the activation's input but its derivative, in an order and a type of the back end's own.
+  bool keeps_derivative = false;
 
   int64_t m() const { return out.rows / batch; }
   int64_t n() const { return out.cols; }
   int64_t k() const { return transpose_a ? a.rows / batch : a.cols; }
   bool activates() const { return activation != Activation::none && !activation_input; }
+  const Tensor& result() const { return activated.size() > 0 ? activated : out; }
 
   void operands(Operands& o) {
     also.operands(o.reads(a, b, bias, residual, a_scale, b_scale, activation_input).writes(out, activated));

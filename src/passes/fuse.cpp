@@ -146,9 +146,9 @@ std::optional<HeadGradient> whole_head(std::span<const Op> ops) {
 
 class Fuser {
  public:
-  Fuser(const Program& program, const Target& target, Ops ops) : program_(program), target_(target) {
+  Fuser(Program& program, const Target& target, Ops ops) : program_(program), target_(target) {
     for (const Op& op : ops) count_reads(op, 1);
-    ops = with_pairs_joined(std::move(ops), rounded_activation);
+    ops = with_activations_joined(with_pairs_joined(std::move(ops), rounded_activation));
     for (size_t at = 0; at < ops.size(); ++at) {
       if (const auto head = whole_head(std::span(ops).subspan(at)); head && target.offers(*head)) {
         fused_.emplace_back(*head);
@@ -187,6 +187,69 @@ class Fuser {
     return joined;
   }
 
+  // A product with the activation or derivative that follows it, and with every byproduct of the result.
+  struct Joined {
+    Matmul op;
+    size_t first, end;  // the ops that it stands for
+  };
+
+  std::optional<Joined> joined_at(const Ops& ops, size_t first) {
+    std::optional<Op> op = first + 1 < ops.size() ? merged(ops[first], ops[first + 1]) : std::nullopt;
+    if (!op || op->as<Matmul>() == nullptr || op->as<Matmul>()->activation == Activation::none) return {};
+    if (ops[first].as<Matmul>()->activation != Activation::none || !loses_nothing(ops[first], *op)) return {};
+    int derives = 0;
+    for (; first + 2 + derives < ops.size(); ++derives) {
+      std::optional<Op> more = merged(*op, ops[first + 2 + derives]);
+      if (!more) break;
+      op = std::move(more);
+    }
+    Tensor& result = *product_of(*op).tensor;
+    if (derives > 0 && program_.is_temporary(result) && readers_[result.buffer] == derives) result = result.discarded();
+    return Joined{*op->as<Matmul>(), first, first + 2 + derives};
+  }
+
+  // Whether the target takes the two with a derivative between them, and in how few bytes.
+  bool keep_derivative(Matmul& forward, Matmul& backward) {
+    if (is_fp8(forward.a.dtype) != is_fp8(backward.a.dtype)) return false;
+    forward.keeps_derivative = backward.keeps_derivative = true;
+    for (const DType type : {DType::u8, forward.out.dtype}) {
+      forward.out.dtype = backward.activation_input.dtype = type;
+      if (!target_.offers(forward) || !target_.offers(backward)) continue;
+      program_.buffers[forward.out.buffer].bytes = forward.out.bytes();
+      return true;
+    }
+    return false;
+  }
+
+  // Where an activation's input need not be stored. A target may take these whole and none of the steps toward them.
+  Ops with_activations_joined(Ops ops) {
+    std::map<size_t, Joined> joined;
+    for (size_t at = 0; at < ops.size(); ++at) {
+      std::optional<Joined> forward = joined_at(ops, at);
+      if (!forward || !forward->op.activates() || !program_.is_temporary(forward->op.out)) continue;
+      const Tensor input = forward->op.out;
+      if (readers_[input.buffer] == 1) {
+        forward->op.out = input.discarded();
+        if (target_.offers(forward->op)) joined.emplace(at, *forward);
+      } else if (readers_[input.buffer] == 2) {
+        size_t reader = forward->end;
+        while (reader < ops.size() && !ops[reader].reads(input)) ++reader;
+        std::optional<Joined> backward = joined_at(ops, reader - 1);
+        if (backward && backward->op.activation_input == input && keep_derivative(forward->op, backward->op))
+          joined.insert({{at, *forward}, {backward->first, *backward}});
+      }
+    }
+    Ops result;
+    readers_.clear();
+    for (size_t at = 0; at < ops.size();) {
+      const auto found = joined.find(at);
+      result.push_back(found == joined.end() ? std::move(ops[at]) : found->second.op);
+      count_reads(result.back(), 1);
+      at = found == joined.end() ? at + 1 : found->second.end;
+    }
+    return result;
+  }
+
   // Moves `consumer` up into an earlier op, past ops that have nothing to do with it.
   bool absorb(const Op& consumer) {
     const std::vector<Tensor> inputs = consumer.inputs();
@@ -218,15 +281,12 @@ class Fuser {
     if (const Product product = product_of(op); product.also != nullptr && product.also->any()) {
       discard([](Op& o) { return product_of(o).tensor; });
     }
-    if (const auto* matmul = op.as<Matmul>(); matmul != nullptr && matmul->activates()) {
-      discard([](Op& o) { return &o.as<Matmul>()->out; });
-    }
     for (int m = 0; m < kMostMixes && op.as<TokenShift>() != nullptr; ++m) {
       if (op.as<TokenShift>()->quantised.at(m)) discard([m](Op& o) { return &o.as<TokenShift>()->out.at(m); });
     }
   }
 
-  const Program& program_;
+  Program& program_;
   const Target& target_;
   std::map<int32_t, int> readers_;  // by buffer
   Ops fused_;

@@ -69,6 +69,20 @@ Case product(int64_t rows, int64_t inputs, int64_t outputs, bool bias) {
       .name = fmt::format("linear {}x{} to {}", rows, inputs, outputs), .length = rows, .record = record, .fp8 = true};
 }
 
+// Only a product that fills the GPU goes to our own kernel without an activation.
+Case residual_product(int64_t rows, int64_t inputs, int64_t outputs) {
+  const auto record = [=](Trial& t) {
+    const Tensor x = t.input(inputs);
+    const Tensor residual = linear(t, x, t.weight(outputs, inputs));
+    const Tensor weight = t.weight(outputs, inputs);
+    t.output(add(t, residual, linear(t, x, weight, t.vector(outputs))));
+  };
+  return {.name = fmt::format("linear {}x{} to {} with a residual", rows, inputs, outputs),
+          .length = rows,
+          .record = record,
+          .fp8 = true};
+}
+
 Case normalisation(bool centred, bool gain, int64_t rows, int64_t width) {
   const auto record = [=](Trial& t) {
     const Tensor x = t.input(width);
@@ -286,6 +300,7 @@ std::vector<Case> make_cases() {
       product(1100, 7, 16, true),
       product(9, 545, 528, true),
       for_gpu(product(1040, 128, 272, true)),
+      for_gpu(residual_product(3056, 16, 2096)),
       decoding(product(1, 200, 72, true)),
       decoding(product(5, 77, 131, true)),
 
@@ -321,11 +336,13 @@ std::vector<Case> make_cases() {
       feed_forward(swiglu, 80, 48, 96),
       feed_forward(exact_gelu, 32, 16, 48),
       feed_forward(geglu, 32, 16, 96),
-      for_gpu(feed_forward(gelu, 144, 336, 400)),
-      for_gpu(feed_forward(gelu, 36112, 16, 16)),
-      for_gpu(feed_forward(swiglu, 304, 80, 448)),
-      for_gpu(feed_forward(swiglu, 18064, 16, 32)),
+      for_gpu(feed_forward(gelu, 160, 336, 448)),
+      for_gpu(feed_forward(gelu, 36128, 16, 64)),  // more tiles than twice the multiprocessors
+      for_gpu(feed_forward(swiglu, 288, 80, 896)),
+      for_gpu(feed_forward(relu2, 416, 144, 320)),
       for_gpu(feed_forward(relu2, 400, 144, 400)),
+      for_gpu(decoding(feed_forward(gelu, 5, 48, 256))),
+      for_gpu(decoding(feed_forward(swiglu, 37, 48, 256))),
 
       attention_case(1, 1, {1, 1, 2}),
       attention_case(3, 7, {3, 3, 10}),

@@ -62,8 +62,8 @@ class CpuBackend final : public HostBackend, Target {
  private:
   bool offers(const Op& fused) const override {
     if (const auto* op = fused.as<Matmul>()) {
-      return op->out && !is_gated(op->activation) && !op->also.fp8_scale && (!op->activates() || op->activated) &&
-             (!op->also.column_sums || op->batch == 1);
+      return op->out && !op->keeps_derivative && !is_gated(op->activation) && !op->also.fp8_scale &&
+             (!op->activates() || op->activated) && (!op->also.column_sums || op->batch == 1);
     }
     const auto* op = fused.as<NormBackward>();
     return op != nullptr && op->d_in && !op->also.fp8_scale;

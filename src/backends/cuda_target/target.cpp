@@ -81,28 +81,39 @@ bool has_aligned_rows(const Tensor& matrix) {
 
 bool needs_own_epilogue(const Matmul& op) { return op.activation != Activation::none || op.also.any(); }
 
+// What hopper/activation.cu takes: whole subtiles, and a result of the inputs' precision.
+bool hopper_can_activate(const Matmul& op) {
+  const bool fp8 = is_fp8(op.a.dtype);
+  const bool gelu = op.activation == Activation::gelu;
+  const bool gated = op.activation == Activation::swiglu;
+  const Tensor& kept = op.activates() ? op.out : op.activation_input;
+  if ((!gelu && !gated && op.activation != Activation::relu2) || op.scale != 1) return false;
+  if (op.n() % (gated && op.activates() ? 128 : 64) != 0 || (!gelu && (op.bias || op.also.column_sums))) return false;
+  if (fp8 ? op.result() || !op.also.fp8_scale : !op.result() || op.also.fp8_scale) return false;
+  if (kept && (!op.keeps_derivative || kept.dtype != (fp8 && gelu ? DType::u8 : DType::bf16))) return false;
+  return op.m() % kHopperWarpRows == 0 || (!kept && !fp8);
+}
+
 bool hopper_can(const Abilities& abilities, const Matmul& op) {
-  if (!abilities.hopper_kernels || op.transpose_a || op.batch != 1 || op.out.dtype != DType::bf16) return false;
+  if (!abilities.hopper_kernels || op.transpose_a || op.batch != 1 || op.result().dtype != DType::bf16) return false;
   if (!std::ranges::all_of(std::array{op.a, op.b, op.out, op.bias}, has_aligned_rows)) return false;
   if (is_fp8(op.a.dtype) && op.k() > kLongestFastFp8Sum) return false;
   const bool forward = op.transpose_b && op.a.dtype != DType::e5m2;
-  if ((op.bias && !forward) || (op.also.column_sums && forward) || (op.also.fp8_scale && !is_fp8(op.a.dtype)))
-    return false;
+  if ((op.bias && !forward) || (op.also.column_sums && forward)) return false;
   if (op.activation == Activation::none) return op.residual_scale == 1 && !op.also.any();
   if (forward != op.activates()) return false;
-  if (op.activation == Activation::swiglu) {
-    return op.a.dtype == DType::bf16 && op.scale == 1 && !op.bias && !op.also.any() && op.n() % 16 == 0;
-  }
-  return op.activation == Activation::gelu || op.activation == Activation::relu2;
+  if (forward || op.keeps_derivative) return hopper_can_activate(op);
+  return op.a.dtype == DType::bf16 && !op.also.any() &&
+         (op.activation == Activation::gelu || op.activation == Activation::relu2);
 }
 
 // Measured on an H100: ours wins where sums are short, so that hiding the epilogue counts, and its one tile shape
-// fills the GPU. In FP8 the library is ahead unless there is a bias.
+// fills the GPU. The library is slow to add a residual, so with one ours can afford more waste.
 bool beats_library(const Abilities& abilities, const Matmul& op) {
   const int64_t tiles = 2 * ceil_div(op.m(), 256) * ceil_div(op.n(), kHopperTileCols);
   const int64_t covered = round_up(tiles, abilities.multiprocessors) * 128 * kHopperTileCols;
-  const bool fills = 100 * op.m() * op.n() >= 95 * covered && tiles > abilities.multiprocessors;
-  return fills && op.k() <= 4096 && (op.bias || !is_fp8(op.a.dtype));
+  const bool fills = 100 * op.m() * op.n() >= (op.residual ? 88 : 95) * covered && tiles > abilities.multiprocessors;
+  return fills && op.k() <= (op.residual ? 8192 : 4096);
 }
 
 }  // namespace

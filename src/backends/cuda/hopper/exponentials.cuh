@@ -16,17 +16,15 @@ constexpr float kHeadroom = 40;  // the target's E is 2 to the minus this, which
 enum class Exponentials : uint8_t {
   stored_and_summed,  // from bf16
   summed,             // from FP8; the target's own is kept too
-  quantised,          // from FP8, to e5m2
+  quantised,          // from FP8, to e5m2, with its unit among the shifts
 };
 
 struct ExponentialArguments {
-  int vocab;
+  int rows, vocab;
   float soft_cap;
-  float* shifts;  // infinite for a row that does not count
-  Destination result;
+  ProductScale scale;
+  float* shifts;    // infinite for a row that does not count
   float* partials;  // of each row's sum: a row for each tile across
-  const Fp8Scale* a_scale;
-  const Fp8Scale* b_scale;
   const int32_t* targets;
   float* of_targets;
 };
@@ -35,7 +33,7 @@ struct ExponentialArguments {
 template <class T>
 __global__ void target_score_kernel(ExponentialArguments head, const T* hidden, const T* weight, int64_t width,
                                     float* scores) {
-  for (int64_t row = thread_index() / kWarp; row < head.result.rows; row += thread_count() / kWarp) {
+  for (int64_t row = thread_index() / kWarp; row < head.rows; row += thread_count() / kWarp) {
     const int32_t target = head.targets[row];
     float logit = 0;
     for (int64_t col = lane() * kPack; target >= 0 && col < width; col += kWarp * kPack) {
@@ -43,102 +41,117 @@ __global__ void target_score_kernel(ExponentialArguments head, const T* hidden, 
       const Floats w = widen(read_pack(weight + target * width + col));
       for (int j = 0; j < kPack; ++j) logit += x[j] * w[j];
     }
-    logit = warp_reduce(logit);
-    if constexpr (sizeof(T) == 1) logit = logit * head.a_scale->unit * head.b_scale->unit;
+    logit = warp_reduce(logit) * head.scale.value();
     if (lane() > 0) continue;
     scores[row] = capped<Bf16>(logit, head.soft_cap);
     head.shifts[row] = target < 0 ? INFINITY : fmaf(scores[row], kLog2E, kHeadroom);
   }
 }
 
+struct ExponentialsAndResult : ExponentialArguments {
+  TileDestination result;
+};
+
 template <Exponentials kUse, bool kCapped>
 class ExponentialEpilogue {
  public:
-  using Arguments = ExponentialArguments;
-  static constexpr bool kStores = kUse != Exponentials::summed;
+  using Arguments = ExponentialsAndResult;
+  static constexpr bool kDealt = kUse == Exponentials::quantised;
+  static constexpr bool kGated = false;
 
-  __device__ ExponentialEpilogue(const Arguments& arguments, const WarpPlace& place)
+  __device__ ExponentialEpilogue(const Arguments& arguments, uint32_t staging)
       : args_(arguments),
-        place_(place),
-        scale_(kCapped ? 1 / arguments.soft_cap : kLog2E),
-        quantiser_(kUse == Exponentials::quantised ? arguments.result.fp8 : Fp8Output{}) {
-    if constexpr (kUse != Exponentials::stored_and_summed) scale_ *= args_.a_scale->unit * args_.b_scale->unit;
+        writer_(arguments.result, staging),
+        scale_((kCapped ? 1 / arguments.soft_cap : kLog2E) * arguments.scale.value()) {}
+
+  __device__ void begin(const WarpPlace& place) {
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
-      const int row = min(place.row_in(quarter), place.shape.m - 1);
-      shift_[quarter] = args_.shifts[row];
-      if constexpr (!kStores) target_[quarter] = args_.targets[row] - first_col();
+      const int row = place.row + Fragments<kDealt>::row(quarter);
+      shift_[quarter] = row < place.shape.m ? args_.shifts[row] : INFINITY;
+      if constexpr (!kStores) target_[quarter] = row < place.shape.m ? args_.targets[row] : -1;
     }
+    if constexpr (kStores) writer_.claim();
   }
 
-  __device__ float2 adjust(float2 logits, int quarter, int col) {
-    return {exponential(logits.x, quarter, col), exponential(logits.y, quarter, col + 1)};
-  }
-
-  __device__ void finish(int subtile) {
-    LaneRows rows;
-    read_subtile(rows, place_.staging);
-    const LaneShare share = place_.share(args_.result, subtile);
-    if constexpr (kUse == Exponentials::quantised) {
-      share.quantise<DType::e5m2>(rows, quantiser_);
-    } else {
-      share.store(args_.result.values, rows);
+  __device__ void finish(const WarpPlace& place, const Accumulators& logits) {
+    float sums[4] = {};
+#pragma unroll
+    for (int subtile = 0; subtile < kSubtiles; ++subtile) {
+      const int col = place.col + subtile * kSubtileCols;
+      bool careful = col + kSubtileCols > args_.vocab;
+#pragma unroll
+      for (const int target : target_) careful |= !kStores && static_cast<unsigned>(target - col) < kSubtileCols;
+      if (__any_sync(kAllLanes, careful)) {
+        exponentiate<true>(place, logits, subtile, sums);
+      } else {
+        exponentiate<false>(place, logits, subtile, sums);
+      }
+      if constexpr (kStores) writer_.store(subtile, place.row, col);
+    }
+#pragma unroll
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      const float sum = kDealt ? 0 : warp_reduce(sums[quarter], 4);
+      const int row = place.row + Fragments<kDealt>::row(quarter);
+      if (!kDealt && row < place.shape.m && lane() % 4 == quarter)
+        args_.partials[int64_t{place.col / kTileCols} * place.shape.m + row] = sum;
     }
   }
 
   __device__ void end() const {
-    __syncwarp();
-    kUse == Exponentials::quantised ? quantiser_.report_maximum() : report_sums();
+    if constexpr (kStores) writer_.end();
   }
 
  private:
-  __device__ void report_sums() const {
+  static constexpr bool kStores = kUse != Exponentials::summed;
+
+  // Few subtiles hold padding or a target, and only those need each column looked at.
+  template <bool kCareful>
+  __device__ void exponentiate(const WarpPlace& place, const Accumulators& logits, int subtile, float (&sums)[4]) {
+    const int first = place.col + Fragments<kDealt>::col(0);
+    float of_target[4] = {-1, -1, -1, -1};
+#pragma unroll
+    for (int i = 4 * subtile; i < 4 * subtile + 4; ++i) {
+      Chunk chunk = logits.chunk(i);
+      chunk.for_each([&](float& value, int group, int quarter, int e) {
+        const int col = Fragments<kDealt>::col(2 * i + group, 0) + e;  // from `first`
+        const float t = kCapped ? tanh_for<Bf16>(value * scale_) : value;
+        value = fast_exp2(fmaf(t, kCapped ? args_.soft_cap * kLog2E : scale_, -shift_[quarter]));
+        if (kCareful && col >= args_.vocab - first) value = 0;
+        if (kCareful && !kStores && col == target_[quarter] - first) of_target[quarter] = value;
+        sums[quarter] += value;
+        if constexpr (kCapped) value *= fmaf(-t, t, 1);
+      });
+      if constexpr (kStores) writer_.put(subtile, i % 4, chunk);
+    }
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
-      const float sum = warp_reduce(sums_[quarter], 4);
-      const int row = place_.row_in(quarter);
-      if (row >= place_.shape.m) continue;
-      if (lane() % 4 == quarter) args_.partials[int64_t{place_.col / kTileCols} * place_.shape.m + row] = sum;
-      if (!kStores && static_cast<unsigned>(target_[quarter]) < kTileCols && target_[quarter] % 8 < 2)
-        args_.of_targets[row] = of_target_[quarter];
+      if (kCareful && !kStores && of_target[quarter] != -1)
+        args_.of_targets[place.row + Fragments<kDealt>::row(quarter)] = of_target[quarter];
     }
   }
 
-  __device__ int first_col() const { return place_.col + 2 * (lane() % 4); }
-
-  __device__ float exponential(float logit, int quarter, int col) {
-    const float t = kCapped ? tanh_for<Bf16>(logit * scale_) : logit;
-    const float power = fmaf(t, kCapped ? args_.soft_cap * kLog2E : scale_, -shift_[quarter]);
-    const float e = col < args_.vocab - first_col() ? fast_exp2(power) : 0;
-    sums_[quarter] += e;
-    if (!kStores && col == target_[quarter]) of_target_[quarter] = e;
-    return kCapped ? e * fmaf(-t, t, 1) : e;
-  }
-
   const Arguments& args_;
-  const WarpPlace& place_;
+  TileWriter<kDealt ? DType::e5m2 : DType::bf16> writer_;
   float scale_;
-  Quantiser quantiser_;
   float shift_[4];
-  float sums_[4] = {};
-  int target_[4] = {};  // counted from this lane's first column
-  float of_target_[4] = {};
+  int target_[4] = {};
 };
 
 template <Exponentials kUse>
 void launch_exponentials(const Context& context, const Tensor& hidden, const Tensor& weight,
-                         const ExponentialArguments& arguments) {
+                         const ExponentialArguments& arguments, const TileDestination& result = {}) {
   constexpr Inputs kInputs = kUse == Exponentials::stored_and_summed ? Inputs::bf16 : Inputs::e4m3;
   const auto product = arguments.soft_cap > 0 ? launch_gemm<kInputs, ExponentialEpilogue<kUse, true>>
                                               : launch_gemm<kInputs, ExponentialEpilogue<kUse, false>>;
-  product(context, hidden, weight, arguments);
+  product(context, hidden, weight, {arguments, result});
 }
 
 // Each row's sum of E, in scratch.
-inline float* sum_exponentials(const Context& context, const ExponentialArguments& arguments, ScratchArena& scratch) {
-  const Destination& shape = arguments.result;
-  const Total total{scratch.take_bytes(shape.rows * size_of(DType::f32))};
-  sum_partials(context, arguments.partials, ceil_div(shape.cols, kTileCols), shape.rows, &total, 1);
+inline float* sum_exponentials(const Context& context, const ExponentialArguments& arguments, int64_t columns,
+                               ScratchArena& scratch) {
+  const Total total{scratch.take_bytes(arguments.rows * size_of(DType::f32))};
+  sum_partials(context, arguments.partials, ceil_div(columns, kTileCols), arguments.rows, &total, 1);
   return total.tensor.data<float>();
 }
 

@@ -4,35 +4,33 @@
 // consumer warpgroups take 128 x 192 tiles alternately: one runs its WGMMA mainloop while the other runs its epilogue.
 // A producer warp fills the pipeline by TMA. A cluster's two blocks share their columns, and each multicasts half of B.
 //
-// An Epilogue is made for each tile by each warp, which owns 32 rows, before the mainloop:
-//   Epilogue(const Arguments&, const WarpPlace&);
-//   float2 adjust(float2 sums, int quarter, int col);   two neighbours, before they are rounded to bf16
-//   static constexpr bool kStores;                      if not, nothing is rounded and `finish` is not called
-//   void finish(int subtile);                             the rounded 32 x 64 subtile is in shared memory
-//   void end();
+// Each consumer thread has an Epilogue:
+//   static constexpr bool kDealt;    the accumulators are in the order that FP8 results need: see Fragments
+//   static constexpr bool kGated;    each 64 columns are 32 from the first half of B and 32 from its second
+//   Epilogue(const Arguments&, uint32_t staging);
+//   void begin(const WarpPlace&);    before a tile's mainloop
+//   void finish(const WarpPlace&, const Accumulators&);
+//   void end();                      after the last tile
 #pragma once
 
 #include "backends/cuda/hopper/pipeline.cuh"
-#include "backends/cuda/hopper/subtile.cuh"
+#include "backends/cuda/hopper/tile_writer.cuh"
 
 namespace lmsmith::cuda::hopper {
 
 enum class Inputs : uint8_t {
   bf16,         // B is stored [n, k]
   bf16_by_row,  // B is stored [k, n]
-  bf16_gated,   // B is stored [n, k], and each subtile takes 32 columns from its first half and 32 from its second
   e4m3,
   e5m2,  // A; B is e4m3
 };
 
-constexpr int kTileRows = 128;
 constexpr int kTileCols = kHopperTileCols;
 constexpr int kSubtiles = kTileCols / kSubtileCols;
 constexpr int kTileBytesA = kTileRows * kSwizzleBytes;
 constexpr int kTileBytesB = kTileCols * kSwizzleBytes;
-constexpr int kStagingBytes = 2 * kSubtileBytes;  // a warp's: the subtile, and as much again for the epilogue
 using Stages = Pipeline<4, kTileBytesA + kTileBytesB>;
-constexpr int kGemmSharedBytes = 1024 + Stages::kBytes + 8 * kStagingBytes + Stages::kBarrierBytes;
+constexpr int kGemmSharedBytes = 1024 + Stages::kBytes + 2 * kStagingBytes + Stages::kBarrierBytes;
 
 struct GemmShape {
   int m, n, k;
@@ -51,17 +49,66 @@ struct GemmShape {
   }
 };
 
+// The corner of a warp's 32 rows of a tile.
 struct WarpPlace {
-  GemmShape shape;
+  const GemmShape& shape;
   int row, col;
-  uint32_t staging;
+};
 
-  // In `adjust`, a lane has one row of each quarter of the warp's.
-  __device__ int row_in(int quarter) const { return row + 8 * quarter + lane() / 4; }
+struct Accumulators {
+  float sums[2][96] = {};
 
-  __device__ LaneShare share(const Destination& to, int subtile) const {
-    return {to, row, col + subtile * kSubtileCols};
+  // Columns from 16 * `index`.
+  __device__ Chunk chunk(int index) const {
+    Chunk values;
+    values.for_each([&](float& value, int group, int quarter, int e) {
+      value = sums[quarter % 2][4 * (2 * index + group) + quarter / 2 * 2 + e];
+    });
+    return values;
   }
+};
+
+// What the sums are multiplied by.
+struct ProductScale {
+  float scale;
+  const Fp8Scale *a, *b;
+
+  static ProductScale of(const Matmul& op) {
+    return {op.scale, op.a_scale.data<Fp8Scale>(), op.b_scale.data<Fp8Scale>()};
+  }
+  __device__ float value() const { return a == nullptr ? scale : scale * a->unit * b->unit; }
+};
+
+// A tile's biases, spread over the warp.
+class Biases {
+ public:
+  __device__ void load(const Bf16* bias, const WarpPlace& place) {
+#pragma unroll
+    for (int subtile = 0; subtile < kSubtiles; ++subtile) {
+      const int col = place.col + subtile * kSubtileCols + 2 * lane();
+      const bool present = bias != nullptr && col < place.shape.n && place.row < place.shape.m;
+      pairs_[subtile] = present ? *reinterpret_cast<const uint32_t*>(bias + col) : 0;
+    }
+  }
+
+  // scale * sums + bias
+  template <bool kDealt>
+  __device__ Chunk added(const Accumulators& sums, int index, float scale) const {
+    float2 bias[2];
+#pragma unroll
+    for (int group = 0; group < 2; ++group) {
+      const int col = Fragments<kDealt>::col(index % 4 * 2 + group);
+      bias[group] = widen_pair(__shfl_sync(kAllLanes, pairs_[index / 4], col / 2));
+    }
+    Chunk values = sums.chunk(index);
+    values.for_each([&](float& value, int group, int /*quarter*/, int e) {
+      value = fmaf(value, scale, e == 0 ? bias[group].x : bias[group].y);
+    });
+    return values;
+  }
+
+ private:
+  uint32_t pairs_[kSubtiles];
 };
 
 LMSMITH_HOST_DEVICE constexpr int stage_depth(Inputs inputs) { return inputs >= Inputs::e4m3 ? 128 : 64; }
@@ -73,15 +120,16 @@ LMSMITH_HOST_DEVICE constexpr int stage_depth(Inputs inputs) { return inputs >= 
 
 template <Inputs kInputs>
 __device__ void wgmma(float (&sums)[96], uint64_t a, uint64_t b) {
-  if constexpr (kInputs == Inputs::bf16 || kInputs == Inputs::bf16_gated)
-    LMSMITH_WGMMA_192("k16.f32.bf16.bf16", "1, 1, 1, 0, 0");
+  if constexpr (kInputs == Inputs::bf16) LMSMITH_WGMMA_192("k16.f32.bf16.bf16", "1, 1, 1, 0, 0");
   if constexpr (kInputs == Inputs::bf16_by_row) LMSMITH_WGMMA_192("k16.f32.bf16.bf16", "1, 1, 1, 0, 1");
   if constexpr (kInputs == Inputs::e4m3) LMSMITH_WGMMA_192("k32.f32.e4m3.e4m3", "1, 1, 1");
   if constexpr (kInputs == Inputs::e5m2) LMSMITH_WGMMA_192("k32.f32.e5m2.e4m3", "1, 1, 1");
 }
 
-template <Inputs kInputs>
+template <Inputs kInputs, bool kDealt, bool kGated>
 __device__ void produce(Stages pipeline, const CUtensorMap& a, const CUtensorMap& b, const GemmShape& shape) {
+  constexpr auto kLoad = kDealt ? tma_load_dealt : tma_load;
+  constexpr auto kMulticast = kDealt ? tma_multicast_dealt : tma_multicast;
   const int half = static_cast<int>(blockIdx.x % 2);
   for (int job = static_cast<int>(blockIdx.x / 2); job < shape.jobs(); job += static_cast<int>(gridDim.x / 2)) {
     const int2 corner = shape.corner(job);
@@ -90,19 +138,19 @@ __device__ void produce(Stages pipeline, const CUtensorMap& a, const CUtensorMap
       const uint32_t b_tile = pipeline.stage() + kTileBytesA;
       pipeline.wait_empty();
       pipeline.full().arrive_expecting(Stages::kStageBytes);
-      tma_load(pipeline.stage(), a, k, corner.x, pipeline.full());
+      kLoad(pipeline.stage(), a, k, corner.x, pipeline.full());
       if constexpr (kInputs == Inputs::bf16_by_row) {
         for (int box = 0; box < kSubtiles; ++box) {
-          tma_multicast(b_tile + (2 * box + half) * 32 * kSwizzleBytes, b, corner.y + box * kSubtileCols, k + 32 * half,
-                        pipeline.full());
+          kMulticast(b_tile + (2 * box + half) * 32 * kSwizzleBytes, b, corner.y + box * kSubtileCols, k + 32 * half,
+                     pipeline.full());
         }
-      } else if constexpr (kInputs == Inputs::bf16_gated) {
+      } else if constexpr (kGated) {
         for (int box = 0; box < kSubtiles; ++box) {
-          tma_multicast(b_tile + (2 * box + half) * 32 * kSwizzleBytes, b, k,
-                        (half * shape.n + corner.y) / 2 + 32 * box, pipeline.full());
+          kMulticast(b_tile + (2 * box + half) * 32 * kSwizzleBytes, b, k, (half * shape.n + corner.y) / 2 + 32 * box,
+                     pipeline.full());
         }
       } else {
-        tma_multicast(b_tile + half * kTileBytesB / 2, b, k, corner.y + half * kTileCols / 2, pipeline.full());
+        kMulticast(b_tile + half * kTileBytesB / 2, b, k, corner.y + half * kTileCols / 2, pipeline.full());
       }
     }
   }
@@ -123,28 +171,6 @@ __device__ void mainloop_stage(float (&sums)[2][96], const Stages& pipeline) {
   wgmma_commit();
 }
 
-template <class Epilogue>
-__device__ void run_epilogue(const float (&sums)[2][96], Epilogue& epilogue, const WarpPlace& place) {
-#pragma unroll
-  for (int subtile = 0; subtile < kSubtiles; ++subtile) {
-    __syncwarp();
-#pragma unroll
-    for (int group = 8 * subtile; group < 8 * subtile + 8; ++group) {
-      uint32_t rounded[4];
-#pragma unroll
-      for (int quarter = 0; quarter < 4; ++quarter) {
-        const float* pair = &sums[quarter % 2][4 * group + quarter / 2 * 2];
-        const float2 adjusted = epilogue.adjust({pair[0], pair[1]}, quarter, 8 * group);
-        rounded[quarter] = round_pair(adjusted.x, adjusted.y);
-      }
-      if constexpr (Epilogue::kStores) store_matrices(subtile_address(place.staging, lane(), group % 8), rounded);
-    }
-    __syncwarp();
-    if constexpr (Epilogue::kStores) epilogue.finish(subtile);
-  }
-  epilogue.end();
-}
-
 template <Inputs kInputs, class Epilogue>
 __device__ void consume(Stages pipeline, int warp, const GemmShape& shape,
                         const typename Epilogue::Arguments& arguments) {
@@ -154,13 +180,14 @@ __device__ void consume(Stages pipeline, int warp, const GemmShape& shape,
   const auto release_previous = [&] {
     if (lane() < 2) (pipeline - 1).empty().arrive_in(lane());
   };
+  Epilogue epilogue(arguments, pipeline.stages + Stages::kBytes + consumer * kStagingBytes);
   pipeline.count = consumer * k_tiles;
   for (int job = static_cast<int>(blockIdx.x / 2) + consumer * pairs; job < shape.jobs(); job += 2 * pairs) {
     const int2 corner = shape.corner(job);
-    const WarpPlace place{shape, corner.x + warp % 4 * kSubtileRows, corner.y,
-                          pipeline.stages + Stages::kBytes + warp * kStagingBytes};
-    Epilogue epilogue(arguments, place);
-    float sums[2][96] = {};
+    const WarpPlace place{shape, corner.x + warp % 4 * kSubtileRows, corner.y};
+    epilogue.begin(place);
+    Accumulators accumulators;
+    auto& sums = accumulators.sums;
     pin(sums[0]);
     pin(sums[1]);
     if (job >= pairs) named_barrier_sync(1 + consumer);
@@ -177,20 +204,22 @@ __device__ void consume(Stages pipeline, int warp, const GemmShape& shape,
     pin(sums[1]);
     release_previous();
     pipeline.count += k_tiles;  // the other consumer's
-    run_epilogue(sums, epilogue, place);
+    epilogue.finish(place, accumulators);
   }
+  epilogue.end();
 }
 
 template <Inputs kInputs, class Epilogue>
 __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(3 * kWarpgroup, 1)
-    gemm_kernel(const __grid_constant__ CUtensorMap a, const __grid_constant__ CUtensorMap b, const GemmShape shape,
+    gemm_kernel(const __grid_constant__ CUtensorMap a, const __grid_constant__ CUtensorMap b,
+                const __grid_constant__ GemmShape shape,
                 const __grid_constant__ typename Epilogue::Arguments arguments) {
-  const Stages pipeline{shared_start(), shared_start() + Stages::kBytes + 8 * kStagingBytes};
+  const Stages pipeline{shared_start(), shared_start() + Stages::kBytes + 2 * kStagingBytes};
   if (threadIdx.x == 0) pipeline.init(1, 2 * kWarpsAGroup);  // a consumer's warps, in both blocks
   sync_cluster();
   if (const int warp = uniform_warp(); warp < 4) {
     give_up_registers<24>();
-    if (warp == 0 && elected()) produce<kInputs>(pipeline, a, b, shape);
+    if (warp == 0 && elected()) produce<kInputs, Epilogue::kDealt, Epilogue::kGated>(pipeline, a, b, shape);
   } else {
     claim_registers<240>();
     consume<kInputs, Epilogue>(pipeline, warp - 4, shape, arguments);
@@ -212,9 +241,10 @@ void launch_gemm(const Context& context, const Tensor& a, const Tensor& b,
     return std::max(clusters, 1);
   }();
   const GemmShape shape{static_cast<int>(a.rows), static_cast<int>(kByRow ? b.cols : b.rows), static_cast<int>(a.cols)};
+  const int b_rows = kByRow || Epilogue::kGated ? 32 : kTileCols / 2;
   launch(context, kKernel, {dim3(2 * std::min(resident_pairs, shape.jobs())), 3 * kWarpgroup, kGemmSharedBytes},
-         tensor_map(a, kTileRows), tensor_map(b, kByRow || kInputs == Inputs::bf16_gated ? 32 : kTileCols / 2), shape,
-         arguments);
+         Epilogue::kDealt ? dealing_tensor_map(a, kTileRows, 1) : tensor_map(a, kTileRows),
+         Epilogue::kDealt ? dealing_tensor_map(b, b_rows, 2) : tensor_map(b, b_rows), shape, arguments);
 }
 
 }  // namespace lmsmith::cuda::hopper

@@ -73,17 +73,19 @@ void head_gradient(const HeadGradient& op, Context& context) {
                   op.hidden.data<Bf16>(),
                   scratch.take<float>(count),
                   scratch.take<float>(count)};
-  const ExponentialArguments head{.vocab = static_cast<int>(op.shape.vocab),
+  const ExponentialArguments head{.rows = static_cast<int>(count),
+                                  .vocab = static_cast<int>(op.shape.vocab),
                                   .soft_cap = op.shape.soft_cap,
+                                  .scale = {1},
                                   .shifts = scratch.take<float>(count),
-                                  .result = Destination::of(op.scores, {}, scratch),
                                   .partials = scratch.take<float>(ceil_div(op.weight.rows, kTileCols) * count),
                                   .targets = rows.targets};
 
   launch_over(context, target_score_kernel<Bf16>, count * kWarp, head, rows.hidden, op.weight.data<Bf16>(), rows.width,
               rows.target_scores);
-  launch_exponentials<Exponentials::stored_and_summed>(context, op.hidden, op.weight, head);
-  launch_over(context, loss_kernel, count * kWarp, rows, sum_exponentials(context, head, scratch),
+  launch_exponentials<Exponentials::stored_and_summed>(context, op.hidden, op.weight, head,
+                                                       TileDestination::of(op.scores));
+  launch_over(context, loss_kernel, count * kWarp, rows, sum_exponentials(context, head, op.weight.rows, scratch),
               op.step.data<StepInput>(), op.result.data<StepResult>(), op.scores.data<Bf16>(),
               scaled_hidden.data<Bf16>(), op.losses.data<float>());
   for (const Matmul& product : gradient_products(op, scaled_hidden))

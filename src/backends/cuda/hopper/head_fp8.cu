@@ -13,12 +13,14 @@ using E4m3 = __nv_fp8_e4m3;
 
 struct Rows {
   ExponentialArguments head;
+  int columns;
+  Fp8Output to;
   float* target_scores;
   const float* weights;
   const StepInput* step;
   const StepResult* result;
 
-  __device__ int count() const { return head.result.rows; }
+  __device__ int count() const { return head.rows; }
   __device__ float gradient_scale(int64_t row) const {
     return weights[row] * step->inverse_tokens * result->loss_scale;
   }
@@ -30,23 +32,22 @@ __global__ void loss_kernel(Rows r, const float* sums, float* losses) {
   for (int64_t row = thread_index(); row < r.count(); row += thread_count()) {
     const bool counts = r.head.targets[row] >= 0;
     losses[row] = counts ? logf(sums[row]) - logf(r.head.of_targets[row]) : 0;
-    if (counts) r.head.shifts[row] += log2f(sums[row]) - log2f(fabsf(r.gradient_scale(row)));
+    if (counts) r.head.shifts[row] += log2f(sums[row]) - log2f(fabsf(r.gradient_scale(row)) / r.to.scale->unit);
   }
 }
 
 __global__ void target_gradient_kernel(Rows r, const float* sums) {
-  const Destination& to = r.head.result;
-  Quantiser quantiser(to.fp8);
+  Quantiser quantiser(r.to);
   for (int64_t row = thread_index(); row < r.count(); row += thread_count()) {
     const int64_t target = r.head.targets[row];
     if (target < 0) continue;
-    for (int64_t col = 0; r.weights[row] < 0 && col < to.cols; ++col) {  // an exponential cannot carry a sign
-      to.fp8.plain[row * to.cols + col] = to.fp8.transposed[col * to.rows + row] ^= 0x80;
+    for (int64_t col = 0; r.weights[row] < 0 && col < r.columns; ++col) {  // an exponential cannot carry a sign
+      r.to.plain[row * r.columns + col] = r.to.transposed[col * r.count() + row] ^= 0x80;
     }
     const float t = r.head.soft_cap > 0 ? r.target_scores[row] / r.head.soft_cap : 0;
     const Floats gradient{r.gradient_scale(row) * (r.head.of_targets[row] / sums[row] - 1) * (1 - t * t)};
     const auto byte = static_cast<uint8_t>(quantiser.as<DType::e5m2>(cast<Bf16>(gradient)).x);
-    to.fp8.plain[row * to.cols + target] = to.fp8.transposed[target * to.rows + row] = byte;
+    r.to.plain[row * r.columns + target] = r.to.transposed[target * r.count() + row] = byte;
   }
   quantiser.report_maximum();
 }
@@ -58,21 +59,23 @@ void logit_gradient(const LogitGradient& op, Context& context) {
   const CrossEntropy& loss = op.loss;
   const int64_t count = product.m();
   ScratchArena scratch(context);
-  const Rows rows{{static_cast<int>(loss.shape.vocab), loss.shape.soft_cap, scratch.take<float>(count),
-                   Destination::of(product.out, loss.also, scratch),
-                   scratch.take<float>(ceil_div(product.n(), kTileCols) * count), product.a_scale.data<Fp8Scale>(),
-                   product.b_scale.data<Fp8Scale>(), loss.targets.data<int32_t>(), scratch.take<float>(count)},
-                  scratch.take<float>(count),
-                  loss.weights.data<float>(),
-                  loss.step.data<StepInput>(),
-                  loss.result.data<StepResult>()};
+  const Rows rows{
+      {static_cast<int>(count), static_cast<int>(loss.shape.vocab), loss.shape.soft_cap, ProductScale::of(product),
+       scratch.take<float>(count), scratch.take<float>(ceil_div(product.n(), kTileCols) * count),
+       loss.targets.data<int32_t>(), scratch.take<float>(count)},
+      static_cast<int>(product.n()),
+      Fp8Output::of(loss.also),
+      scratch.take<float>(count),
+      loss.step.data<StepInput>(),
+      loss.result.data<StepResult>()};
 
   launch_over(context, target_score_kernel<E4m3>, count * kWarp, rows.head, product.a.data<E4m3>(),
               product.b.data<E4m3>(), product.k(), rows.target_scores);
   launch_exponentials<Exponentials::summed>(context, product.a, product.b, rows.head);
-  const float* sums = sum_exponentials(context, rows.head, scratch);
+  const float* sums = sum_exponentials(context, rows.head, product.n(), scratch);
   launch_over(context, loss_kernel, count, rows, sums, loss.losses.data<float>());
-  launch_exponentials<Exponentials::quantised>(context, product.a, product.b, rows.head);
+  launch_exponentials<Exponentials::quantised>(context, product.a, product.b, rows.head,
+                                               TileDestination::of({}, loss.also));
   launch_over(context, target_gradient_kernel, count, rows, sums);
 }
 

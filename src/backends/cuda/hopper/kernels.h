@@ -14,7 +14,7 @@ constexpr bool kBuilt = false;
 #endif
 
 void multiply(const Matmul& op, Context& context);
-void multiply_gated(const Matmul& op, Context& context);  // `multiply`, for SwiGLU
+void multiply_activating(const Matmul& op, Context& context);  // `multiply`, on either side of an activation
 // With `choices`, each query attends only to the chunks that it has chosen.
 void attend(const Attention& op, Context& context, const sparse::Choice* choices = nullptr);
 void attend_backward(const AttentionBackward& op, Context& context, const sparse::Choice* choices = nullptr);

@@ -63,7 +63,10 @@ __device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive; ba
 // Lets the tensor cores and TMA see what this thread has stored in shared memory.
 __device__ inline void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-__device__ inline void sync_warpgroup() { asm volatile("bar.sync %0, 128;" ::"r"(1 + warp() / 4) : "memory"); }
+// Each warpgroup has a barrier of its own, counted from `first_id`.
+__device__ inline void sync_warpgroup(int first_id = 1) {
+  asm volatile("bar.sync %0, 128;" ::"r"(first_id + warp() / 4) : "memory");
+}
 
 // Named barriers between two warpgroups.
 __device__ inline void named_barrier_sync(int id) { asm volatile("bar.sync %0, 256;" ::"r"(id) : "memory"); }
@@ -78,8 +81,11 @@ __device__ void claim_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// For boxes of `box_rows` rows of 128 bytes, swizzled. What lies outside the matrix reads as zeros.
-CUtensorMap tensor_map(const Tensor& matrix, int box_rows);
+// For swizzled boxes of `box_rows` rows of 32, 64 or 128 bytes. What lies outside the matrix reads as zeros, and is not
+// written.
+CUtensorMap tensor_map(const Tensor& matrix, int box_rows, int box_bytes = kSwizzleBytes);
+// For loads that deal each 16 rows out to two groups of eight, `run` rows at a time. It takes whole sixteens.
+CUtensorMap dealing_tensor_map(const Tensor& matrix, int box_rows, int run);
 
 __device__ inline void tma_load(uint32_t to, const CUtensorMap& map, int col, int row, Barrier arrived) {
   asm volatile(
@@ -96,6 +102,37 @@ __device__ inline void tma_multicast(uint32_t to, const CUtensorMap& map, int co
       " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
       "l"(&map), "r"(col), "r"(row), "r"(arrived.address), "h"(uint16_t{3})
       : "memory");
+}
+
+// The same two, with a dealing map.
+__device__ inline void tma_load_dealt(uint32_t to, const CUtensorMap& map, int col, int row, Barrier arrived) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, 0, 0, 0, %3}], [%4];" ::"r"(to),
+      "l"(&map), "r"(col), "r"(row >> 4), "r"(arrived.address)
+      : "memory");
+}
+__device__ inline void tma_multicast_dealt(uint32_t to, const CUtensorMap& map, int col, int row, Barrier arrived) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, 0, 0, 0, %3}], [%4], %5;" ::"r"(to),
+      "l"(&map), "r"(col), "r"(row >> 4), "r"(arrived.address), "h"(uint16_t{3})
+      : "memory");
+}
+
+__device__ inline void tma_store(const CUtensorMap& map, int col, int row, uint32_t from) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map), "r"(col),
+               "r"(row), "r"(from)
+               : "memory");
+}
+// Until this thread's stores have read their shared memory.
+__device__ inline void await_store_reads() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+__device__ inline void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+__device__ inline void prefetch_bytes(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
 __device__ inline void load_bytes(uint32_t to, const void* from, int bytes, Barrier arrived) {
@@ -137,6 +174,12 @@ __device__ inline void copy_async(uint32_t to, const void* from, bool present) {
 }
 __device__ inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// Four words that will not be read for a long time. Under a branch, the compiler would move their making there too.
+__device__ inline void store_streaming(void* to, const uint32_t* words, bool wanted) {
+  asm volatile("{ .reg .pred on; setp.ne.b32 on, %5, 0; @on st.global.cs.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(to),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(static_cast<int>(wanted)));
+}
+
 template <class SixteenBytes = Pack<Bf16>>
 __device__ SixteenBytes load_shared(uint32_t from) {
   SixteenBytes pack;
@@ -162,6 +205,21 @@ __device__ inline void store_matrices(uint32_t to, const uint32_t (&words)[4]) {
                : "memory");
 }
 
+__device__ inline void store_transposed_matrices(uint32_t to, const uint32_t (&words)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+__device__ inline void load_matrices(uint32_t (&words)[4], uint32_t from) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(from)
+               : "memory");
+}
+
+__device__ inline float2 widen_pair(uint32_t pair) {
+  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000U)};
+}
 __device__ inline uint32_t round_pair(float low, float high) {
   const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
   return reinterpret_cast<const uint32_t&>(pair);

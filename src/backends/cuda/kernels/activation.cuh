@@ -24,8 +24,9 @@ __device__ Dual evaluate(float x) {
     const float square = __fmul_rn(x, x);
     const float t = tanh_for<T>(__fmul_rn(x, fmaf(square, kCubic, kLinear)));
     const float gate = fmaf(t, 0.5F, 0.5F);
-    const float inner_derivative = __fmul_rn(x, fmaf(square, 1.5F * kCubic, 0.5F * kLinear));
-    return {__fmul_rn(x, gate), fmaf(fmaf(-t, t, 1), inner_derivative, gate)};
+    const float value = __fmul_rn(x, gate);
+    const float inner_derivative = fmaf(square, 3 * kCubic, kLinear);
+    return {value, fmaf(value, fmaf(-t, inner_derivative, inner_derivative), gate)};  // 1 - t^2 = 2 gate (1 - t)
   } else if constexpr (kKind == Activation::relu2) {
     const float positive = x < 0 ? 0 : x;  // NaN passes
     return {__fmul_rn(positive, positive), __fmul_rn(2, positive)};

@@ -18,6 +18,32 @@ struct Fp8Output {
   }
 };
 
+// Four values, saturated, with the first in the lowest byte.
+template <DType kType>
+__device__ uint32_t fp8_word([[maybe_unused]] float a, [[maybe_unused]] float b, [[maybe_unused]] float c,
+                             [[maybe_unused]] float d) {
+  uint32_t word = 0;
+#if __CUDA_ARCH__ >= 890
+#define LMSMITH_FP8_WORD(type)                                                                     \
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite." type "x2.f32 low, %2, %1; cvt.rn.satfinite." type \
+      "x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"                                            \
+      : "=r"(word)                                                                                 \
+      : "f"(a), "f"(b), "f"(c), "f"(d))
+  if constexpr (kType == DType::e5m2) LMSMITH_FP8_WORD("e5m2");
+  if constexpr (kType == DType::e4m3) LMSMITH_FP8_WORD("e4m3");
+#else
+  __trap();  // the back end offers FP8 only where its code was built for it
+#endif
+  return word;
+}
+
+// Called by whole warps. A maximum is the same in any order.
+__device__ inline void report_maximum(Fp8Scale* scale, float own) {
+  const float maximum = warp_reduce<Max>(own);
+  if (lane() == 0 && maximum > __ldcg(&scale->maximum))
+    atomicMax(reinterpret_cast<int*>(&scale->maximum), __float_as_int(maximum));
+}
+
 class Quantiser {
  public:
   __device__ explicit Quantiser(const Fp8Output& output)
@@ -31,43 +57,22 @@ class Quantiser {
     const uint32_t largest = __vmaxu2(__vmaxu2(words.x & kMagnitudes, words.y & kMagnitudes),
                                       __vmaxu2(words.z & kMagnitudes, words.w & kMagnitudes));
     maxima_ = __vmaxu2(maxima_, largest);
-    return convert<kType == DType::e5m2>(widen(values));
+    Floats x = widen(values);
+#pragma unroll
+    for (float& value : x.at) value *= inverse_unit_;
+    return {fp8_word<kType>(x[0], x[1], x[2], x[3]), fp8_word<kType>(x[4], x[5], x[6], x[7])};
   }
 
   __device__ uint2 operator()(const Pack<Bf16>& values) {
     return e5m2_ ? as<DType::e5m2>(values) : as<DType::e4m3>(values);
   }
 
-  // Called by whole warps. A maximum is the same in any order.
   __device__ void report_maximum() const {
     if (scale_ == nullptr) return;
-    const float maximum =
-        warp_reduce<Max>(fmaxf(__uint_as_float(maxima_ << 16), __uint_as_float(maxima_ & 0xffff0000U)));
-    if (lane() == 0 && maximum > __ldcg(&scale_->maximum))
-      atomicMax(reinterpret_cast<int*>(&scale_->maximum), __float_as_int(maximum));
+    cuda::report_maximum(scale_, fmaxf(__uint_as_float(maxima_ << 16), __uint_as_float(maxima_ & 0xffff0000U)));
   }
 
  private:
-  template <bool kE5m2>
-  __device__ uint2 convert([[maybe_unused]] const Floats& values) const {
-    uint16_t pairs[4] = {};
-#if __CUDA_ARCH__ >= 890
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float low = values[2 * i] * inverse_unit_;
-      const float high = values[2 * i + 1] * inverse_unit_;
-      if constexpr (kE5m2) {
-        asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pairs[i]) : "f"(high), "f"(low));
-      } else {
-        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pairs[i]) : "f"(high), "f"(low));
-      }
-    }
-#else
-    __trap();  // the back end offers FP8 only where its code was built for it
-#endif
-    return {__byte_perm(pairs[0], pairs[1], 0x5410), __byte_perm(pairs[2], pairs[3], 0x5410)};
-  }
-
   Fp8Scale* scale_;
   float inverse_unit_;
   bool e5m2_;

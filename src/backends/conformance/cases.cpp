@@ -336,6 +336,7 @@ std::vector<Case> make_cases() {
       feed_forward(swiglu, 80, 48, 96),
       feed_forward(exact_gelu, 32, 16, 48),
       feed_forward(geglu, 32, 16, 96),
+      for_gpu(feed_forward(relu2, 48, 1616, 64)),
       for_gpu(feed_forward(gelu, 160, 336, 448)),
       for_gpu(feed_forward(gelu, 36128, 16, 64)),  // more tiles than twice the multiprocessors
       for_gpu(feed_forward(swiglu, 288, 80, 896)),

@@ -2,7 +2,8 @@
 // Moves   forward: x in, y out. Backward: x, dy and the residual's gradient in, dx out, with the gradients of the gain,
 //         the bias and the bias of the layer before from the same pass.
 // Floor   65,536 x 768 in bf16 at 3 TB/s: 67 us forward and 134 us backward.
-// A row too wide for one block has its two sums made by a kernel of their own first.
+// Forward in bf16, a warp holds a row of up to 2,048. A row too wide for one block has its two sums made by a kernel of
+// their own first.
 #include "backends/cuda/kernels/quantise.cuh"
 #include "backends/cuda/kernels/row_tiles.cuh"
 #include "ops/norm.h"
@@ -179,6 +180,104 @@ __global__ void norm_and_quantise_kernel(Forward<T> norm, T* out, int64_t rows, 
   });
 }
 
+constexpr int kWidestHeldRow = 8 * kWarp * kPack;
+
+// Of a block's FP8 rows in shared memory: an odd number of 16 bytes apart, and in the order in which `ldmatrix` gives a
+// lane eight that follow one another.
+LMSMITH_HOST_DEVICE constexpr int staged_row_bytes(int cols) { return cols | 16; }
+__device__ int staged_place(int row) { return row % 8 / 2 * 8 + row / 8 * 2 + row % 2; }
+
+// Four lanes write the 32 bytes of two columns.
+__device__ void write_staged_columns([[maybe_unused]] const uint8_t* staged, [[maybe_unused]] uint8_t* transposed,
+                                     [[maybe_unused]] int64_t first_row, [[maybe_unused]] int64_t rows,
+                                     [[maybe_unused]] int cols) {
+#if __CUDA_ARCH__ >= 890
+  const auto from = static_cast<uint32_t>(__cvta_generic_to_shared(staged + lane() * staged_row_bytes(cols)));
+  const int64_t row = first_row + lane() % 4 * 8;
+#pragma unroll 2
+  for (int col = 16 * warp(); col < cols; col += 16 * warps_per_block()) {
+    uint4 w;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w.x), "=r"(w.y), "=r"(w.z), "=r"(w.w)
+                 : "r"(from + col)
+                 : "memory");
+    if (row >= rows) continue;
+    uint8_t* to = transposed + (col + lane() / 4 * 2) * rows + row;
+    *reinterpret_cast<uint2*>(to) = {__byte_perm(w.x, w.y, 0x6420), __byte_perm(w.z, w.w, 0x6420)};
+    *reinterpret_cast<uint2*>(to + rows) = {__byte_perm(w.x, w.y, 0x7531), __byte_perm(w.z, w.w, 0x7531)};
+  }
+#endif
+}
+
+// The last rows go first, since the kernel before has left them in the cache.
+template <int kHeld, bool kFp8>
+__global__ void __launch_bounds__(256, kHeld > 4 ? 2 : 4)
+    held_rows_kernel(Forward<Bf16> norm, RowTileOutput<Bf16> out) {
+  extern __shared__ uint4 staged[];
+  const auto cols = static_cast<int>(out.cols);
+  const int height = kFp8 ? kTransposeRows : warps_per_block();
+  const int64_t first_row = int64_t{gridDim.x - 1 - blockIdx.x} * height;
+  Quantiser quantiser(out.fp8);
+#pragma unroll 1
+  for (int i = warp(); i < height && first_row + i < out.rows; i += warps_per_block()) {
+    const int64_t first = (first_row + i) * cols + lane() * kPack;
+    const auto for_each_held = [&](auto body) {
+#pragma unroll
+      for (int h = 0; h < kHeld; ++h) {
+        if (const int col = h * kWarp * kPack; col + lane() * kPack < cols) body(h, col);
+      }
+    };
+    Pack<Bf16> x[kHeld];
+    for_each_held([&](int h, int col) { x[h] = read_pack(norm.in + first + col); });
+    if (kFp8 && i + warps_per_block() < height && first_row + i + warps_per_block() < out.rows) {
+      for (int col = lane() * 64; col < cols; col += kWarp * 64)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(norm.in + (first_row + i + warps_per_block()) * cols + col));
+    }
+    float mean = 0;
+    float squares = 0;
+    if (norm.centred) {
+      for_each_held([&](int h, int) { mean += norm.sum_of(widen(x[h])); });
+      mean = warp_reduce(mean) * norm.share;
+    }
+    for_each_held([&](int h, int) { squares += norm.squares_of(widen(afresh(x[h])), mean, kPack); });
+    const float2 statistics{mean, norm.inverse_root(warp_reduce(squares))};
+    if (lane() == 0) norm.statistics[first_row + i] = statistics;
+    for_each_held([&](int h, int col) {
+      const auto vector = [&](const Bf16* values, Bf16 otherwise) {
+        Pack<Bf16> pack{otherwise, otherwise, otherwise, otherwise, otherwise, otherwise, otherwise, otherwise};
+        if (values != nullptr) pack = read_pack(values + lane() * kPack + col);
+        return widen(pack);
+      };
+      const Pack<Bf16> y = cast<Bf16>(
+          norm.normalised(widen(afresh(x[h])), statistics, vector(norm.gain, 1.0F), vector(norm.bias, 0.0F)));
+      if (out.result != nullptr) write_pack(out.result + first + col, y);
+      if constexpr (kFp8) {
+        const uint2 bytes = quantiser.as<DType::e4m3>(y);
+        if (out.fp8.plain != nullptr) *reinterpret_cast<uint2*>(out.fp8.plain + first + col) = bytes;
+        reinterpret_cast<uint2*>(staged)[(staged_place(i) * staged_row_bytes(cols) + col) / kPack + lane()] = bytes;
+      }
+    });
+  }
+  if constexpr (kFp8) {
+    __syncthreads();
+    if (out.fp8.transposed != nullptr)
+      write_staged_columns(reinterpret_cast<const uint8_t*>(staged), out.fp8.transposed, first_row, out.rows, cols);
+    quantiser.report_maximum();
+  }
+}
+
+void normalise_held_rows(const Norm& op, const Context& context, const Forward<Bf16>& body) {
+  with_held_packs(op.in.cols, [&](auto held) {
+    constexpr int kHeld = decltype(held)::value;
+    const bool fp8 = static_cast<bool>(op.also.fp8_scale);
+    const auto kernel = fp8 ? held_rows_kernel<kHeld, true> : held_rows_kernel<kHeld, false>;
+    const int bytes = fp8 ? kTransposeRows * staged_row_bytes(static_cast<int>(op.in.cols)) : 0;
+    const int threads = fit(context, kernel, fp8 ? 256 : 128, bytes).threads;
+    launch(context, kernel, {dim3(ceil_div(op.in.rows, fp8 ? kTransposeRows : threads / kWarp)), threads, bytes}, body,
+           RowTileOutput<Bf16>{op.in.rows, op.in.cols, op.out.data<Bf16>(), nullptr, Fp8Output::of(op.also)});
+  });
+}
+
 void forward(const Norm& op, Context& context) {
   with_type(op.in.dtype, [&](auto zero) {
     using T = decltype(zero);
@@ -194,6 +293,10 @@ void forward(const Norm& op, Context& context) {
     if (op.quantises) {
       return launch_each(context, norm_and_quantise_kernel<T>, op.in.rows * kWarp, body, op.out.data<T>(), op.in.rows,
                          static_cast<int>(op.in.cols));
+    }
+    if constexpr (std::is_same_v<T, Bf16>) {
+      if (op.in.cols % kPack == 0 && op.in.cols <= kWidestHeldRow && !op.also.column_sums)
+        return normalise_held_rows(op, context, body);
     }
     if (body.measured)
       launch_over(context, measure_kernel<Forward<T>>, op.in.rows * kWarp, body, op.in.rows, op.in.cols);

@@ -4,7 +4,6 @@
 
 #include "core/fail.h"
 #include "core/portable.h"
-#include "passes/planner.h"
 
 namespace lmsmith::cuda {
 namespace {
@@ -50,13 +49,6 @@ Fit fit_kernel(const Context& context, const void* kernel, int64_t threads, int 
   int resident = 0;
   check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, fitted, shared), "sizing a launch");
   return {fitted, int64_t{std::max(resident, 1)} * context.abilities.multiprocessors};
-}
-
-Tensor ScratchArena::take_bytes(int64_t bytes) {
-  if (bytes == 0) return {};
-  if (used_ + bytes > scratch_.bytes())
-    fail("a kernel needs {} bytes of scratch, but {} were planned", used_ + bytes, scratch_.bytes());
-  return scratch_.slice(std::exchange(used_, round_up(used_ + bytes, kBufferAlignment)), bytes);
 }
 
 }  // namespace lmsmith::cuda

@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "backends/cuda_target/target.h"
+#include "backends/cuda_target/scratch.h"
 #include "runtime/kernel_table.h"
 
 namespace lmsmith::cuda {
@@ -43,22 +43,6 @@ struct Fit {
 // `shared_bytes` plus `shared_bytes_per_thread` for each.
 Fit fit_kernel(const Context& context, const void* kernel, int64_t threads, int shared_bytes,
                int shared_bytes_per_thread);
-
-// Hands out consecutive, aligned pieces of an op's scratch, and fails if the target asked for too little.
-class ScratchArena {
- public:
-  explicit ScratchArena(const Context& context) : scratch_(context.scratch) {}
-
-  template <class T>
-  T* take(int64_t count) {
-    return take_bytes(count * static_cast<int64_t>(sizeof(T))).template data<T>();
-  }
-  Tensor take_bytes(int64_t bytes);
-
- private:
-  Tensor scratch_;
-  int64_t used_ = 0;
-};
 
 using Kernels = KernelTable<Context>;
 

@@ -90,7 +90,8 @@ class GraphRoutine final : public Runnable {
       if (product != nullptr && !hopper_takes(context_.abilities, *product))
         context_.blas->tune(*product, op.scratch, context_);
       if (const auto* head = op.as<HeadGradient>()) {
-        const Tensor workspace = op.scratch.slice(0, blas_workspace_bytes(context_.abilities));
+        ScratchArena arena(op.scratch);
+        const Tensor workspace = HeadScratch{arena, context_.abilities, *head}.workspace;
         for (const Matmul& each : gradient_products(*head, head->hidden))
           context_.blas->tune(each, workspace, context_);
       }

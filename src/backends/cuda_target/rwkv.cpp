@@ -5,25 +5,6 @@
 #include "ops/ternary.h"
 
 namespace lmsmith::cuda {
-namespace {
-
-int64_t spilled_bytes(const Abilities& abilities, int64_t blocks) {
-  return spills_tiles(abilities) ? blocks * kMostTileBytes : 0;
-}
-
-int64_t wkv_bytes(const Abilities& abilities, const wkv::Layer& layer) {
-  const int64_t segments = wkv_segments(abilities, layer);
-  const int64_t tasks = layer.sequences() * layer.heads() * segments;
-  const int64_t floats = wkv::kHead * (wkv::kVectors + (segments > 1 ? 2 * wkv::kHead : 0));
-  return tasks * floats * kFloat + spilled_bytes(abilities, segments > 1 ? 2 * tasks : tasks);
-}
-
-int64_t sparse_bytes(const Abilities& abilities, const sparse::Layer& layer, int64_t chunks) {
-  return sparse::kBudget * (layer.out.bytes() + layer.log_sum.bytes()) +
-         spilled_bytes(abilities, layer.sequences() * layer.heads() * chunks);
-}
-
-}  // namespace
 
 int64_t wkv_segments(const Abilities& abilities, const wkv::Layer& layer) {
   constexpr int64_t kFewestChunks = 16;  // so a decoder, which carries one state a head, never has segments
@@ -47,18 +28,18 @@ bool rwkv_offers(const Op& fused) {
          (op->activation == Activation::gelu || op->activation == Activation::relu2);
 }
 
-int64_t rwkv_scratch_bytes(const Abilities& abilities, const Op& any) {
-  if (const auto* op = any.as<Wkv7>()) return wkv_bytes(abilities, op->layer);
-  if (const auto* op = any.as<Wkv7Backward>()) return wkv_bytes(abilities, op->layer);
-  if (const auto* op = any.as<TokenShiftBackward>()) return partial_rows(abilities, op->in) * op->mixes.size() * kFloat;
-  if (const auto* op = any.as<SparseAttention>())
-    return !op->cache && hopper_takes(abilities, op->layer) ? 0 : sparse_bytes(abilities, op->layer, op->ring());
-  if (const auto* op = any.as<SparseAttentionBackward>()) {
-    const int64_t chunks = ceil_div(op->layer.length, sparse::kChunk);
-    return hopper_takes(abilities, op->layer) ? hopper_backward_bytes(op->d_out, round_up(chunks, 2))
-                                              : sparse_bytes(abilities, op->layer, chunks);
+void take_rwkv_scratch(ScratchArena& arena, const Abilities& abilities, const Op& any) {
+  if (const auto* op = any.as<Wkv7>()) std::ignore = WkvScratch{arena, abilities, op->layer};
+  if (const auto* op = any.as<Wkv7Backward>()) std::ignore = WkvScratch{arena, abilities, op->layer};
+  if (const auto* op = any.as<TokenShiftBackward>()) take_column_sums(arena, abilities, op->in, op->mixes.rows);
+  if (const auto* op = any.as<SparseAttention>(); op != nullptr && (op->cache || !hopper_takes(abilities, op->layer)))
+    std::ignore = SparseScratch{arena, abilities, op->layer, op->ring()};
+  if (const auto* op = any.as<SparseAttentionBackward>(); op != nullptr && hopper_takes(abilities, op->layer)) {
+    std::ignore = AttentionScratch{arena, op->d_out, op->layer.length};
+  } else if (op != nullptr) {
+    std::ignore = SparseScratch{arena, abilities, op->layer, ceil_div(op->layer.length, sparse::kChunk)};
   }
-  return any.as<Ternarise>() == nullptr ? 0 : kStreams * kMostReductionBlocks * int64_t{sizeof(int64_t)};
+  for (int64_t stream = 0; any.as<Ternarise>() != nullptr && stream < kStreams; ++stream) take_block_sums(arena);
 }
 
 }  // namespace lmsmith::cuda

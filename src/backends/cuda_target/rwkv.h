@@ -1,7 +1,7 @@
 // How the kernels of RWKV and of low-bit training are sized, and the scratch that they need.
 #pragma once
 
-#include "backends/cuda_target/target.h"
+#include "backends/cuda_target/scratch.h"
 #include "ops/rwkv.h"
 #include "ops/sparse_attention.h"
 
@@ -18,8 +18,35 @@ inline Heads heads_of(const sparse::Layer& layer) { return {layer.heads(), layer
 // Whether sparse attention goes to the dense wgmma kernels, with a mask.
 bool hopper_takes(const Abilities& abilities, const sparse::Layer& layer);
 
-// False and 0 for any other op.
+// For the tiles of blocks that have too little shared memory.
+inline Tensor take_spilled_tiles(ScratchArena& arena, const Abilities& abilities, int64_t blocks) {
+  return arena.take_bytes(spills_tiles(abilities) ? blocks * kMostTileBytes : 0);
+}
+
+struct WkvScratch {
+  ScratchArena& arena;
+  const Abilities& abilities;
+  const wkv::Layer& layer;
+  int64_t segments = wkv_segments(abilities, layer);
+  int64_t tasks = layer.sequences() * layer.heads() * segments;
+  float* transitions = arena.take<float>(segments > 1 ? tasks * wkv::kHead * wkv::kHead : 0);
+  float* sources = arena.take<float>(segments > 1 ? tasks * wkv::kHead * wkv::kHead : 0);
+  float* partials = arena.take<float>(tasks * wkv::kVectors * wkv::kHead);
+  Tensor spilled = take_spilled_tiles(arena, abilities, segments > 1 ? 2 * tasks : tasks);
+};
+
+struct SparseScratch {
+  ScratchArena& arena;
+  const Abilities& abilities;
+  const sparse::Layer& layer;
+  int64_t chunks;
+  Tensor partials = arena.take_bytes(sparse::kBudget * layer.out.bytes());
+  float* log_sums = arena.take<float>(sparse::kBudget * layer.log_sum.size());
+  Tensor spilled = take_spilled_tiles(arena, abilities, layer.sequences() * layer.heads() * chunks);
+};
+
+// False, and nothing, for any other op.
 bool rwkv_offers(const Op& fused);
-int64_t rwkv_scratch_bytes(const Abilities& abilities, const Op& any);
+void take_rwkv_scratch(ScratchArena& arena, const Abilities& abilities, const Op& any);
 
 }  // namespace lmsmith::cuda

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "backends/cuda_target/rwkv.h"
-#include "ops/embed.h"
+#include "core/fail.h"
 #include "ops/logit_gradient.h"
 #include "ops/norm.h"
 #include "ops/update.h"
@@ -14,64 +14,50 @@ namespace {
 
 constexpr int64_t kCudnnOwnBytes = kMiB;
 constexpr int64_t kMostCudnnBytes = 2 * kGiB;
-constexpr int64_t kMostScratchArrays = 8;  // that a kernel cuts its scratch into, each aligned
 
 // The gradient of every score, and per-head copies of the gradients of queries, keys and values.
 int64_t cudnn_bytes_per_sequence(const AttentionBackward& op) {
   return op.heads.queries * op.length * (2 * op.length + 8 * op.heads.size + 8);
 }
 
-int64_t partials_bytes(const Abilities& abilities, const Tensor& matrix, int64_t sums) {
-  return sums * partial_rows(abilities, matrix) * matrix.cols * kFloat;
-}
-
-int64_t byproduct_bytes(const Abilities& abilities, const Tensor& matrix, const Byproducts& also) {
-  return also.column_sums ? partials_bytes(abilities, matrix, 1) : 0;
-}
-
-int64_t hopper_bytes(const Tensor& matrix, const Byproducts& also) {
-  return also.column_sums ? ceil_div(matrix.rows, kHopperWarpRows) * matrix.cols * kFloat : 0;
-}
-
-int64_t matmul_bytes(const Abilities& abilities, const Matmul& op) {
-  return hopper_takes(abilities, op) ? hopper_bytes(op.out, op.also) : blas_workspace_bytes(abilities);
-}
-
-// For each row, the partial sums of its exponentials and four more figures.
-int64_t softmax_bytes(const Tensor& logits) {
-  return logits.rows * (ceil_div(logits.cols, kHopperTileCols) + 4) * kFloat;
-}
-
-int64_t head_bytes(const Abilities& abilities, const HeadGradient& op) {
-  return blas_workspace_bytes(abilities) + op.hidden.bytes() + softmax_bytes(op.scores);
-}
-
-int64_t embed_bytes(const EmbedBackward& op) {
-  const int64_t sort_bytes = 32 * op.d_out.rows + kMiB;
-  return sort_bytes + ceil_div(op.d_out.rows, kEmbedChunk) * op.d_out.cols * kFloat;
-}
-
-int64_t bytes_wanted(const Abilities& abilities, const Op& any) {
-  if (const auto* op = any.as<Matmul>()) return matmul_bytes(abilities, *op);
-  if (const auto* op = any.as<HeadGradient>()) return head_bytes(abilities, *op);
-  if (const auto* op = any.as<LogitGradient>()) return softmax_bytes(op->product.out);
-  if (const auto* op = any.as<Derive>()) return byproduct_bytes(abilities, op->in, op->also);
-  if (const auto* op = any.as<Activate>()) return byproduct_bytes(abilities, op->out, op->also);
-  if (const auto* op = any.as<ActivateBackward>()) return byproduct_bytes(abilities, op->d_in, op->also);
-  if (const auto* op = any.as<Norm>()) return byproduct_bytes(abilities, op->out, op->also);
-  if (const auto* op = any.as<NormBackward>()) return op->statistics.bytes() + partials_bytes(abilities, op->in, 3);
-  if (const auto* op = any.as<CrossEntropy>())
-    return 4 * op->losses.bytes() + byproduct_bytes(abilities, op->logits, op->also);
-  if (const auto* op = any.as<EmbedBackward>()) return embed_bytes(*op);
-  if (const auto* op = any.as<RotaryBackward>()) return 2 * rotary_warps(abilities) * op->heads.size * kFloat;
-  if (const auto* op = any.as<AttentionBackward>()) {
-    if (hopper_takes(abilities, op->heads, op->qkv, op->length))
-      return hopper_backward_bytes(op->out, 1) + hopper_bytes(op->d_qkv, op->also);
-    return std::max(op->log_sum.bytes(), kCudnnOwnBytes + cudnn_slice(abilities, *op) * cudnn_bytes_per_sequence(*op));
+void take_scratch(ScratchArena& arena, const Abilities& abilities, const Op& any) {
+  const auto take_byproducts = [&](const Tensor& matrix, const Byproducts& also) {
+    if (also.column_sums) take_column_sums(arena, abilities, matrix, 1);
+  };
+  if (const auto* op = any.as<Matmul>()) {
+    if (hopper_takes(abilities, *op)) take_warp_sums(arena, op->out, op->also);
+    if (!hopper_takes(abilities, *op)) arena.take_bytes(blas_workspace_bytes(abilities));
   }
-  if (const auto* op = any.as<Attention>()) return kCudnnOwnBytes + hopper_bytes(op->out, op->also);
-  if (any.as<Reduce>() != nullptr || any.as<MuonMomentum>() != nullptr) return kMostReductionBlocks * kFloat;
-  return rwkv_scratch_bytes(abilities, any);
+  if (const auto* op = any.as<HeadGradient>()) std::ignore = HeadScratch{arena, abilities, *op};
+  if (const auto* op = any.as<LogitGradient>()) std::ignore = SoftmaxScratch{arena, op->product.out};
+  if (const auto* op = any.as<EmbedBackward>()) std::ignore = EmbedScratch{arena, op->d_out};
+  if (const auto* op = any.as<Derive>()) take_byproducts(op->in, op->also);
+  if (const auto* op = any.as<Activate>()) take_byproducts(op->out, op->also);
+  if (const auto* op = any.as<ActivateBackward>()) take_byproducts(op->d_in, op->also);
+  if (const auto* op = any.as<Norm>()) take_byproducts(op->out, op->also);
+  if (const auto* op = any.as<NormBackward>()) {
+    take_row_statistics(arena, op->in);
+    take_column_sums(arena, abilities, op->in, 3);
+  }
+  if (const auto* op = any.as<CrossEntropy>()) {
+    take_row_statistics(arena, op->logits);
+    take_byproducts(op->logits, op->also);
+  }
+  if (const auto* op = any.as<RotaryBackward>()) take_gain_sums(arena, abilities, op->heads);
+  if (const auto* op = any.as<Attention>()) {
+    take_warp_sums(arena, op->out, op->also);
+    arena.take_bytes(kCudnnOwnBytes);
+  }
+  if (const auto* op = any.as<AttentionBackward>();
+      op != nullptr && hopper_takes(abilities, op->heads, op->qkv, op->length)) {
+    std::ignore = AttentionScratch{arena, op->out, 0};
+    take_warp_sums(arena, op->d_qkv, op->also);
+  } else if (op != nullptr) {
+    take_row_statistics(arena, op->log_sum.reshape(op->log_sum.size(), 1));
+    arena.take_bytes(kCudnnOwnBytes + cudnn_slice(abilities, *op) * cudnn_bytes_per_sequence(*op));
+  }
+  if (any.as<Reduce>() != nullptr || any.as<MuonMomentum>() != nullptr) take_block_sums(arena);
+  take_rwkv_scratch(arena, abilities, any);
 }
 
 // TMA wants rows that start on 16 bytes.
@@ -118,6 +104,13 @@ bool beats_library(const Abilities& abilities, const Matmul& op) {
 
 }  // namespace
 
+Tensor ScratchArena::take_bytes(int64_t bytes) {
+  const int64_t first = std::exchange(used_, round_up(used_ + bytes, kBufferAlignment));
+  if (!counts_ && used_ > memory_.bytes())
+    fail("a kernel needs {} bytes of scratch, but {} were planned", used_, memory_.bytes());
+  return bytes == 0 ? Tensor{} : memory_.slice(first, bytes);
+}
+
 int64_t partial_rows(const Abilities& abilities, const Tensor& matrix) {
   constexpr int64_t kColumnsPerMultiprocessor = 8192;
   return std::min(ceil_div(matrix.rows, 4),
@@ -135,11 +128,6 @@ bool hopper_takes(const Abilities& abilities, const Matmul& op) {
 bool hopper_takes(const Abilities& abilities, const Heads& heads, const Tensor& qkv, int64_t length) {
   return abilities.hopper_kernels && qkv.dtype == DType::bf16 && heads.size == kHopperHeadSize && heads.window == 0 &&
          length % kHopperHeadSize == 0;
-}
-
-// For each query: its gradient in fp32, each set's two statistics, and a float that leaves room for the counters.
-int64_t hopper_backward_bytes(const Tensor& out, int64_t sets) {
-  return out.size() / kHopperHeadSize * (kHopperHeadSize + 2 * sets + 1) * kFloat;
 }
 
 bool cudnn_takes(const Abilities& abilities, const Heads& heads, const Tensor& qkv, int64_t length) {
@@ -180,8 +168,9 @@ bool CudaTarget::offers(const Op& fused) const {
 }
 
 int64_t CudaTarget::scratch_bytes(const Op& op) const {
-  const int64_t wanted = bytes_wanted(abilities_, op);
-  return wanted == 0 ? 0 : wanted + kMostScratchArrays * kBufferAlignment;
+  ScratchArena arena;
+  take_scratch(arena, abilities_, op);
+  return arena.used();
 }
 
 }  // namespace lmsmith::cuda

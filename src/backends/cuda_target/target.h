@@ -12,8 +12,6 @@
 
 namespace lmsmith::cuda {
 
-constexpr int64_t kFloat = sizeof(float);
-
 // The defaults describe the GPU that is assumed when there is none.
 struct Abilities {
   int capability = 90;
@@ -59,9 +57,6 @@ inline std::vector<Matmul> gradient_products(const HeadGradient& op, const Tenso
 
 // Attention goes to our wgmma kernels, else to cuDNN, else to the portable ones.
 bool hopper_takes(const Abilities& abilities, const Heads& heads, const Tensor& qkv, int64_t length);
-// The scratch of their backward pass, which leaves one set of row statistics for each query, or with a mask one for
-// each tile of keys.
-int64_t hopper_backward_bytes(const Tensor& out, int64_t sets);
 bool cudnn_takes(const Abilities& abilities, const Heads& heads, const Tensor& qkv, int64_t length);
 // The sequences that cuDNN's backward kernel gets at a time; 0 if it gets none.
 int64_t cudnn_slice(const Abilities& abilities, const AttentionBackward& op);

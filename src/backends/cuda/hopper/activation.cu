@@ -239,7 +239,7 @@ void launch_for(const Matmul& op, const Context& context, const ActivationArgume
 
 void multiply_activating(const Matmul& op, Context& context) {
   const bool gated = op.activation == Activation::swiglu;
-  ScratchArena scratch(context);
+  ScratchArena scratch(context.scratch);
   const Destination sums = Destination::of(op.out, op.also, scratch);
   const ActivationArguments arguments{
       TileDestination::of(op.result(), op.also, gated ? kSubtileCols / 2 : kSubtileCols), ProductScale::of(op),

@@ -374,15 +374,16 @@ int heads_a_group(const AttentionShape& shape, int blocks) {
 }  // namespace
 
 void attend_backward(const AttentionBackward& op, Context& context, const sparse::Choice* choices) {
-  ScratchArena scratch(context);
+  ScratchArena arena(context.scratch);
+  const AttentionScratch scratch{arena, op.out, choices == nullptr ? 0 : op.length};
   Arguments args{AttentionShape::of(op)};
   const dim3 blocks(std::min(context.abilities.multiprocessors, args.jobs()));
   args.heads_a_group = heads_a_group(args.shape, context.abilities.multiprocessors);
-  args.stats_per_tile = choices == nullptr ? 1 : kConsumers * args.shape.tile_pairs();
-  args.stats = scratch.take<RowStats>(op.log_sum.size() / kTile * args.stats_per_tile);
-  args.d_queries = scratch.take<float>(op.out.size());
-  args.counters = scratch.take<int>(args.counter_count());
-  args.d_qkv = Destination::of(op.d_qkv, op.also, scratch);
+  args.stats_per_tile = static_cast<int>(scratch.sets);
+  args.stats = scratch.statistics.data<RowStats>();
+  args.d_queries = scratch.d_queries;
+  args.counters = scratch.counters;
+  args.d_qkv = Destination::of(op.d_qkv, op.also, arena);
   launch_each(context, preprocess_kernel, op.out.size() / kPack, args, op.out.data<Bf16>(), op.d_out.data<Bf16>(),
               op.log_sum.data<float>(), choices);
   launch_tiles(context, backward_kernel, {blocks, (kConsumers + 2) * kWarpgroup, Shared::kBytes},

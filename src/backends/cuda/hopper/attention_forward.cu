@@ -162,7 +162,7 @@ __global__ void __launch_bounds__(kConsumers* kWarpgroup, 2)
 }  // namespace
 
 void attend(const Attention& op, Context& context, const sparse::Choice* choices) {
-  ScratchArena scratch(context);
+  ScratchArena scratch(context.scratch);
   const Destination out = Destination::of(op.out, op.also, scratch);
   const auto shape = AttentionShape::of(op);
   const dim3 blocks(shape.sequences * shape.queries * shape.tile_pairs());

@@ -147,11 +147,10 @@ void launch_exponentials(const Context& context, const Tensor& hidden, const Ten
   product(context, hidden, weight, {arguments, result});
 }
 
-// Each row's sum of E, in scratch.
-inline float* sum_exponentials(const Context& context, const ExponentialArguments& arguments, int64_t columns,
-                               ScratchArena& scratch) {
-  const Total total{scratch.take_bytes(arguments.rows * size_of(DType::f32))};
-  sum_partials(context, arguments.partials, ceil_div(columns, kTileCols), arguments.rows, &total, 1);
+// Each row's sum of E.
+inline float* sum_exponentials(const Context& context, const SoftmaxScratch& scratch) {
+  const Total total{scratch.sums};
+  sum_partials(context, scratch.partials, ceil_div(scratch.logits.cols, kTileCols), scratch.logits.rows, &total, 1);
   return total.tensor.data<float>();
 }
 

@@ -60,10 +60,10 @@ __global__ void scale_rows_kernel(Rows r, Bf16* matrix) {
 
 void head_gradient(const HeadGradient& op, Context& context) {
   const int64_t count = op.hidden.rows;
-  ScratchArena scratch(context);
-  const Tensor workspace = scratch.take_bytes(blas_workspace_bytes(context.abilities));
+  ScratchArena arena(context.scratch);
+  const HeadScratch scratch{arena, context.abilities, op};
   Tensor scaled_hidden = op.hidden;
-  scaled_hidden.address = scratch.take<std::byte>(op.hidden.bytes());
+  scaled_hidden.address = scratch.scaled_hidden;
   const Rows rows{count,
                   op.hidden.cols,
                   op.weight.rows,
@@ -71,25 +71,20 @@ void head_gradient(const HeadGradient& op, Context& context) {
                   op.targets.data<int32_t>(),
                   op.weights.data<float>(),
                   op.hidden.data<Bf16>(),
-                  scratch.take<float>(count),
-                  scratch.take<float>(count)};
-  const ExponentialArguments head{.rows = static_cast<int>(count),
-                                  .vocab = static_cast<int>(op.shape.vocab),
-                                  .soft_cap = op.shape.soft_cap,
-                                  .scale = {1},
-                                  .shifts = scratch.take<float>(count),
-                                  .partials = scratch.take<float>(ceil_div(op.weight.rows, kTileCols) * count),
-                                  .targets = rows.targets};
+                  scratch.softmax.target_scores,
+                  scratch.softmax.of_rows};
+  const ExponentialArguments head{static_cast<int>(count), static_cast<int>(op.shape.vocab), op.shape.soft_cap, {1},
+                                  scratch.softmax.shifts,  scratch.softmax.partials,         rows.targets};
 
   launch_over(context, target_score_kernel<Bf16>, count * kWarp, head, rows.hidden, op.weight.data<Bf16>(), rows.width,
               rows.target_scores);
   launch_exponentials<Exponentials::stored_and_summed>(context, op.hidden, op.weight, head,
                                                        TileDestination::of(op.scores));
-  launch_over(context, loss_kernel, count * kWarp, rows, sum_exponentials(context, head, op.weight.rows, scratch),
+  launch_over(context, loss_kernel, count * kWarp, rows, sum_exponentials(context, scratch.softmax),
               op.step.data<StepInput>(), op.result.data<StepResult>(), op.scores.data<Bf16>(),
               scaled_hidden.data<Bf16>(), op.losses.data<float>());
   for (const Matmul& product : gradient_products(op, scaled_hidden))
-    context.blas->multiply(product, workspace, context);
+    context.blas->multiply(product, scratch.workspace, context);
   launch_over(context, scale_rows_kernel, count * kWarp, rows, op.d_hidden.data<Bf16>());
 }
 

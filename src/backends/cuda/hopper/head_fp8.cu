@@ -58,21 +58,22 @@ void logit_gradient(const LogitGradient& op, Context& context) {
   const Matmul& product = op.product;
   const CrossEntropy& loss = op.loss;
   const int64_t count = product.m();
-  ScratchArena scratch(context);
+  ScratchArena arena(context.scratch);
+  const SoftmaxScratch scratch{arena, product.out};
   const Rows rows{
       {static_cast<int>(count), static_cast<int>(loss.shape.vocab), loss.shape.soft_cap, ProductScale::of(product),
-       scratch.take<float>(count), scratch.take<float>(ceil_div(product.n(), kTileCols) * count),
-       loss.targets.data<int32_t>(), scratch.take<float>(count)},
+       scratch.shifts, scratch.partials, loss.targets.data<int32_t>(), scratch.of_rows},
       static_cast<int>(product.n()),
       Fp8Output::of(loss.also),
-      scratch.take<float>(count),
+      scratch.target_scores,
+      loss.weights.data<float>(),
       loss.step.data<StepInput>(),
       loss.result.data<StepResult>()};
 
   launch_over(context, target_score_kernel<E4m3>, count * kWarp, rows.head, product.a.data<E4m3>(),
               product.b.data<E4m3>(), product.k(), rows.target_scores);
   launch_exponentials<Exponentials::summed>(context, product.a, product.b, rows.head);
-  const float* sums = sum_exponentials(context, rows.head, product.n(), scratch);
+  const float* sums = sum_exponentials(context, scratch);
   launch_over(context, loss_kernel, count, rows, sums, loss.losses.data<float>());
   launch_exponentials<Exponentials::quantised>(context, product.a, product.b, rows.head,
                                                TileDestination::of({}, loss.also));

@@ -33,10 +33,8 @@ struct Destination {
   Fp8Output fp8;
 
   static Destination of(const Tensor& matrix, const Byproducts& also, ScratchArena& scratch) {
-    float* partials =
-        also.column_sums ? scratch.take<float>(ceil_div(matrix.rows, kSubtileRows) * matrix.cols) : nullptr;
-    return {static_cast<int>(matrix.rows), static_cast<int>(matrix.cols), matrix.data<Bf16>(), partials,
-            Fp8Output::of(also)};
+    return {static_cast<int>(matrix.rows), static_cast<int>(matrix.cols), matrix.data<Bf16>(),
+            take_warp_sums(scratch, matrix, also), Fp8Output::of(also)};
   }
 
   // After the kernels that write it.

@@ -310,7 +310,8 @@ void backward(const AttentionBackward& op, Context& context) {
     Problem<T> p = problem_of<T>(op, context);
     p.d_out = op.d_out.data<T>();
     p.d_qkv = op.d_qkv.data<T>();
-    p.expected = ScratchArena(context).take<float>(op.log_sum.size());
+    ScratchArena scratch(context.scratch);
+    p.expected = take_row_statistics(scratch, op.log_sum.reshape(op.log_sum.size(), 1)).data<float>();
     launch_over(context, expectation_kernel<T>, op.log_sum.size() * kWarp, p);
     launch_blocks(context, query_gradient_kernel<T>, p, op.heads.queries);
     launch_blocks(context, key_value_gradient_kernel<T>, p, op.heads.keys);

@@ -92,24 +92,17 @@ __global__ void add_carries_kernel(SortedRows sorted) {
 
 SortedRows sort_rows(const EmbedBackward& op, const Context& context) {
   const int64_t size = op.d_out.rows;
-  ScratchArena scratch(context);
-  auto* indices = scratch.take<int32_t>(size);
-  auto* tokens = scratch.take<int32_t>(size);
-  auto* rows = scratch.take<int32_t>(size);
-  auto* carries = scratch.take<float>(ceil_div(size, kEmbedChunk) * op.d_out.cols);
-  launch_over(context, count_kernel, size, indices, size);
+  ScratchArena arena(context.scratch);
+  const EmbedScratch scratch{arena, op.d_out};
+  launch_over(context, count_kernel, size, scratch.indices, size);
   int bits = 1;
   while ((int64_t{1} << bits) < op.d_table.rows) ++bits;
-  size_t bytes = 0;
-  const auto sort = [&](void* workspace) {
-    check(
-        cub::DeviceRadixSort::SortPairs(workspace, bytes, op.ids.data<uint32_t>(), reinterpret_cast<uint32_t*>(tokens),
-                                        indices, rows, static_cast<int>(size), 0, bits, context.stream),
+  size_t bytes = scratch.for_sorting.bytes();
+  check(cub::DeviceRadixSort::SortPairs(scratch.for_sorting.data(), bytes, op.ids.data<uint32_t>(),
+                                        reinterpret_cast<uint32_t*>(scratch.tokens), scratch.indices, scratch.rows,
+                                        static_cast<int>(size), 0, bits, context.stream),
         "sorting tokens");
-  };
-  sort(nullptr);
-  sort(scratch.take<char>(static_cast<int64_t>(bytes)));
-  return {tokens, rows, size, op.d_out.cols, carries, op.d_table.data<float>()};
+  return {scratch.tokens, scratch.rows, size, op.d_out.cols, scratch.carries, op.d_table.data<float>()};
 }
 
 void forward(const Embed& op, Context& context) {

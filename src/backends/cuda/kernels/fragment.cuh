@@ -135,12 +135,12 @@ struct TileSpace {
 // For a kernel whose first parameter is a TileSpace, and that is written for exactly `threads`.
 template <class Tiles, class... Parameters, class... Arguments>
 void launch_tiled(const Context& context, void (*kernel)(TileSpace<Tiles>, Parameters...), int64_t blocks, int threads,
-                  ScratchArena scratch, Arguments... arguments) {
+                  const Tensor& spilled, Arguments... arguments) {
   const bool spills = spills_tiles(context.abilities) && sizeof(Tiles) > 48 * kKiB;
   const int shared_bytes = spills ? 0 : sizeof(Tiles);
   fit(context, kernel, threads, shared_bytes);
   launch(context, kernel, {dim3(blocks), threads, shared_bytes},
-         TileSpace<Tiles>{spills ? scratch.take<Tiles>(blocks) : nullptr}, arguments...);
+         TileSpace<Tiles>{spills ? spilled.data<Tiles>() : nullptr}, arguments...);
 }
 
 }  // namespace lmsmith::cuda

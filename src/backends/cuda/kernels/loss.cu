@@ -146,8 +146,8 @@ void cross_entropy(const CrossEntropy& op, Context& context) {
   if (op.logits.cols % kPack != 0) throw Error("the GPU's loss kernel needs the vocabulary padded to a multiple of 8");
   with_type(op.logits.dtype, [&](auto zero) {
     using T = decltype(zero);
-    ScratchArena scratch(context);
-    RowSummary* summaries = op.also.any() ? scratch.take<RowSummary>(op.logits.rows) : nullptr;
+    ScratchArena scratch(context.scratch);
+    RowSummary* summaries = op.also.any() ? take_row_statistics(scratch, op.logits).data<RowSummary>() : nullptr;
     const Softmax<T> softmax{op.shape, op.logits.data<T>(), summaries};
     const Rows rows{op.targets.data<int32_t>(), op.losses.data<float>(),      op.weights.data<float>(),
                     op.step.data<StepInput>(),  op.result.data<StepResult>(), static_cast<int>(op.logits.cols)};

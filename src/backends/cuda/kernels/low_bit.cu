@@ -80,7 +80,8 @@ void ternarise(const Ternarise& op, Context& context) {
   const int64_t items = ceil_div(latent.size(), 4);
   const Fit size = fit(context, magnitudes_kernel);
   const unsigned blocks = std::min(size.blocks_for(items), kMostReductionBlocks);
-  auto* partials = ScratchArena(context).take<int64_t>(blocks);
+  ScratchArena scratch(context.scratch);
+  auto* partials = take_block_sums(scratch).data<int64_t>();
   launch(context, magnitudes_kernel, {blocks, size.threads}, latent, partials);
   with_type(op.out.dtype, [&](auto zero) {
     using T = decltype(zero);

@@ -308,7 +308,7 @@ void backward(const NormBackward& op, Context& context) {
   with_type(op.in.dtype, [&](auto zero) {
     using T = decltype(zero);
     const RowTiles<T, Backward<T>> tiles(context, op.d_in, op.also, true);
-    ScratchArena scratch(context);
+    ScratchArena scratch(context.scratch);
     const Backward<T> body{op.in.data<T>(),
                            op.gain.data<T>(),
                            op.d_out.data<T>(),
@@ -316,7 +316,7 @@ void backward(const NormBackward& op, Context& context) {
                            op.statistics.data<float2>(),
                            op.centred,
                            1 / static_cast<float>(op.in.cols),
-                           tiles.spans_rows() ? nullptr : scratch.take<float2>(op.in.rows)};
+                           tiles.spans_rows() ? nullptr : take_row_statistics(scratch, op.in).data<float2>()};
     if (body.measured != nullptr)
       launch_over(context, measure_kernel<Backward<T>>, op.in.rows * kWarp, body, op.in.rows, op.in.cols);
     tiles.run(body, scratch, {op.d_gain, op.d_bias});

@@ -175,7 +175,8 @@ void backward(const RotaryBackward& op, Context& context) {
     const auto kernel = op.norm.enabled ? rotary_backward_kernel<T, true> : rotary_backward_kernel<T, false>;
     const Grid grid = grid_for(context, kernel, layout, static_cast<bool>(op.d_query_gain));
     const int64_t warps = int64_t{grid.blocks.x} * grid.threads / kWarp;
-    float* partials = op.d_query_gain ? ScratchArena(context).take<float>(2 * warps * op.heads.size) : nullptr;
+    ScratchArena scratch(context.scratch);
+    float* partials = op.d_query_gain ? take_gain_sums(scratch, context.abilities, op.heads) : nullptr;
     launch(context, kernel, grid, layout, op.in.data<T>(), op.d_out.data<T>(), op.d_in.data<T>(), partials);
     const Total totals[] = {op.d_query_gain, op.d_key_gain};
     if (partials != nullptr) sum_partials(context, partials, warps, op.heads.size, totals, 2);

@@ -181,13 +181,13 @@ class RowTiles {
     if (summed) most = std::min(most, partial_rows(context_.abilities, result_));
 
     const int64_t height = ceil_div(passes, ceil_div(passes, most));
-    float* partials = summed ? scratch.take<float>((Body::kSums + 1) * height * result_.cols) : nullptr;
+    float* partials = summed ? take_column_sums(scratch, context_.abilities, result_, Body::kSums + 1) : nullptr;
     launch(context_, kernel_,
            {dim3(tiles, height, parts_), fit_.threads, also_.fp8_scale ? staged_bytes(fit_.threads) : 0}, body,
            RowTileOutput<T>{result_.rows, result_.cols / parts_, result_.data<T>(), partials, Fp8Output::of(also_)});
     if (summed) sum_partials(context_, partials, height, result_.cols, totals, Body::kSums + 1);
   }
-  void run(const Body& body) const { run(body, ScratchArena(context_)); }
+  void run(const Body& body) const { run(body, ScratchArena(context_.scratch)); }
 
  private:
   static constexpr int staged_bytes(int threads) { return kTransposeRows * staged_stride(threads); }

@@ -43,7 +43,8 @@ __global__ void total_kernel(const float* partials, int count, float* out, bool 
 
 void reduce(const Reduce& op, Context& context) {
   const Grid grid = reduction_grid(context, partial_sums_kernel, ceil_div(op.in.size(), kPack));
-  auto* partials = ScratchArena(context).take<float>(grid.blocks.x);
+  ScratchArena scratch(context.scratch);
+  auto* partials = take_block_sums(scratch).data<float>();
   launch(context, partial_sums_kernel, grid, op.in.data<float>(), (op.squares ? op.in : op.factors).data<float>(),
          op.in.size(), partials);
   launch(context, total_kernel, {1, fit(context, total_kernel).threads}, partials, grid.blocks.x,
@@ -137,7 +138,8 @@ void muon_momentum(const MuonMomentum& op, Context& context) {
                           op.result.data<StepResult>(), op.gradient.size()};
   const int64_t packs = ceil_div(momentum.size, kQuad);
   const Grid grid = reduction_grid(context, advance_momentum_kernel, packs);
-  auto* partials = ScratchArena(context).take<float>(grid.blocks.x);
+  ScratchArena scratch(context.scratch);
+  auto* partials = take_block_sums(scratch).data<float>();
   launch(context, advance_momentum_kernel, grid, momentum, partials);
   with_type(op.out.dtype, [&](auto zero) {
     using T = decltype(zero);

@@ -410,10 +410,11 @@ void forward(const SparseAttention& op, Context& context) {
       if (!op.cache && hopper_takes(context.abilities, layer))
         return hopper::attend({heads_of(layer), layer.length, layer.qkv, layer.out, layer.log_sum}, context, p.choices);
     }
-    ScratchArena scratch(context);
-    p.partials = scratch.take<T>(queries * kBudget * kHead);
-    p.partial_log_sums = scratch.take<float>(queries * kBudget);
-    launch_tiled(context, attend_kernel<T>, p.tasks * p.ring, kThreads, scratch, p);
+    ScratchArena arena(context.scratch);
+    const SparseScratch scratch{arena, context.abilities, op.layer, p.ring};
+    p.partials = scratch.partials.data<T>();
+    p.partial_log_sums = scratch.log_sums;
+    launch_tiled(context, attend_kernel<T>, p.tasks * p.ring, kThreads, scratch.spilled, p);
     launch_over(context, join_kernel<T>, queries * kSharers, p, p.out, 1);
   });
 }
@@ -428,10 +429,11 @@ void backward(const SparseAttentionBackward& op, Context& context) {
   }
   with_type(op.d_out.dtype, [&](auto zero) {
     using T = decltype(zero);
-    ScratchArena scratch(context);
+    ScratchArena arena(context.scratch);
     Problem<T> p(op.layer, ceil_div(op.layer.length, kChunk));
-    p.partials = scratch.take<T>(op.d_out.size() * kBudget);
-    launch_tiled(context, attend_backward_kernel<T>, p.tasks * p.ring, kThreads, scratch, p, op.d_out.data<T>(),
+    const SparseScratch scratch{arena, context.abilities, op.layer, p.ring};
+    p.partials = scratch.partials.data<T>();
+    launch_tiled(context, attend_backward_kernel<T>, p.tasks * p.ring, kThreads, scratch.spilled, p, op.d_out.data<T>(),
                  op.d_qkv.data<T>());
     launch_over(context, join_kernel<T>, op.d_out.size() / kPack, p, op.d_qkv.data<T>(), 3);
   });

@@ -164,7 +164,8 @@ void backward(const TokenShiftBackward& op, Context& context) {
     const int64_t resident_runs = std::max<int64_t>(size.blocks * size.threads / s.packs(), 1);
     const int64_t run = ceil_div(s.rows, std::min(resident_runs, partial_rows(context.abilities, op.in)));
     const int64_t runs = ceil_div(s.rows, run);
-    auto* partials = ScratchArena(context).take<float>(runs * op.mixes.size());
+    ScratchArena scratch(context.scratch);
+    float* partials = take_column_sums(scratch, context.abilities, op.in, op.mixes.rows);
     launch_each(context, kernel, runs * s.packs(), s, run, op.d_in.data<T>(), partials);
     sum_partials(context, partials, runs, op.mixes.size(), &op.d_mixes, 1);
   });

@@ -70,19 +70,18 @@ struct Problem {
   Square* transitions;  // P of each segment
   Square* sources;      // Q, or what takes its place on the way back
 
-  Problem(const Layer& layer, const Context& context, ScratchArena& scratch)
+  Problem(const Layer& layer, const WkvScratch& scratch)
       : read_out(layer.read_out.data<T>()),
         states(layer.states.data<O>()),
         length(static_cast<int>(layer.length)),
         heads(static_cast<int>(layer.heads())),
         chunks(static_cast<int>(layer.chunks())),
-        segments(static_cast<int>(wkv_segments(context.abilities, layer))),
-        segment_chunks(static_cast<int>(ceil_div(chunks, segments))) {
+        segments(static_cast<int>(scratch.segments)),
+        segment_chunks(static_cast<int>(ceil_div(chunks, segments))),
+        transitions(reinterpret_cast<Square*>(scratch.transitions)),
+        sources(reinterpret_cast<Square*>(scratch.sources)) {
     for (int i = 0; i < kInputs; ++i) in[i] = layer.in[i].data<T>();
     for (int i = 0; i < kVectors; ++i) vectors[i] = layer.vectors[i].data<T>();
-    const int64_t summaries = segments > 1 ? layer.sequences() * heads * segments : 0;
-    transitions = scratch.take<Square>(summaries);
-    sources = scratch.take<Square>(summaries);
   }
 };
 

@@ -213,17 +213,18 @@ __global__ void __launch_bounds__(kThreads, 2)
 void backward(const Wkv7Backward& op, Context& context) {
   with_type(op.d_out.dtype, [&](auto zero) {
     using T = decltype(zero);
-    ScratchArena scratch(context);
-    const Problem<T> p(op.layer, context, scratch);
+    ScratchArena arena(context.scratch);
+    const WkvScratch scratch{arena, context.abilities, op.layer};
+    const Problem<T> p(op.layer, scratch);
     const int64_t rows = op.layer.sequences() * p.segments;
     Gradients<T> gradients{op.d_out.data<T>()};
     for (int i = 0; i < kInputs; ++i) gradients.d_in[i] = op.d_in[i].data<T>();
     if (p.segments > 1) {
       find_transitions(op.layer, context);
-      launch_tiled(context, backward_kernel<T>, rows * p.heads, kThreads, scratch, p, gradients);
+      launch_tiled(context, backward_kernel<T>, rows * p.heads, kThreads, scratch.spilled, p, gradients);
     }
-    gradients.partials = scratch.take<float>(kVectors * rows * op.layer.width());
-    launch_tiled(context, backward_kernel<T>, rows * p.heads, kThreads, scratch, p, gradients);
+    gradients.partials = scratch.partials;
+    launch_tiled(context, backward_kernel<T>, rows * p.heads, kThreads, scratch.spilled, p, gradients);
     sum_partials(context, gradients.partials, rows, op.layer.width(), op.d_vectors.data(), kVectors);
   });
 }

@@ -84,10 +84,12 @@ void launch_for(Goal goal, const Layer& layer, const Context& context, const Ten
                 const Tensor& state = {}) {
   with_type(layer.in[kKey].dtype, [&](auto zero) {
     using T = decltype(zero);
-    ScratchArena scratch(context);
-    const Problem<T> p(layer, context, scratch);
+    ScratchArena arena(context.scratch);
+    const WkvScratch scratch{arena, context.abilities, layer};
+    const Problem<T> p(layer, scratch);
     const int64_t blocks = layer.sequences() * p.heads * p.segments * (goal == Goal::transitions_and_sources ? 2 : 1);
-    launch_tiled(context, forward_kernel<T>, blocks, kThreads, scratch, p, goal, out.data<T>(), state.data<Square>());
+    launch_tiled(context, forward_kernel<T>, blocks, kThreads, scratch.spilled, p, goal, out.data<T>(),
+                 state.data<Square>());
   });
 }
 

@@ -31,10 +31,11 @@ class Commands : public testing::Test {
       "--model gpt2 --layers 2 --width 32 --heads 2 --seq 32 --batch 4 --steps 20 --sample-every 0 --threads 1 "
       "--device cpu --precision fp32";
 
-  static constexpr std::array kFamilies{"gpt2", "llama", "speedrun", "rwkv7", "rwkvx"};
+  static constexpr std::array kFamilies{"gpt2", "llama", "speedrun", "speedrun2", "rwkv7", "rwkvx"};
 
   static std::string model_flags(const std::string& family) {
-    return fmt::format("--model {} --opt adamw {}", family, family.starts_with("rwkv") ? "--width 64 --heads 1 " : "");
+    return fmt::format("--model {} --opt adamw {}", family,
+                       family.starts_with("rwkv") || family == "speedrun2" ? "--width 64 --heads 1 " : "");
   }
 
   Commands() { folder_.write("text.txt", made_up_text(6000)); }

@@ -438,6 +438,7 @@ std::vector<Case> make_cases() {
       whole_model({.family = "gemma3", .layers = 2, .width = 32, .vocab = 100, .heads = 2, .windows = {9, 0}}, 2, 16),
       whole_model({.family = "olmo2", .layers = 1, .width = 32, .vocab = 100, .heads = 2, .kv_heads = 1}, 2, 16),
       whole_model({.family = "gptneox", .layers = 1, .width = 32, .vocab = 100, .heads = 2, .rope_size = 4}, 2, 16),
+      whole_model({.family = "speedrun2", .layers = 1, .width = 64, .vocab = 100}, 2, 48),
       for_gpu(whole_model(small_gpt2, 3, 192)),
       freezing(whole_model(small_gpt2, 2, 64), {"token_embd*", "blk.0.*.weight", "*norm*"}),
       freezing(whole_model(small_llama, 2, 48), {"token_embd*", "blk.0.*", "*norm*", "output*"}),

@@ -7,6 +7,7 @@
 
 #include "core/fail.h"
 #include "core/portable.h"
+#include "core/text.h"
 #include "io/log.h"
 #include "io/stream.h"
 #include "train/config/settings.h"
@@ -81,11 +82,16 @@ void check_text(std::string_view text, const fs::path& path) {
   size_t values = 0;
   bool in_value = false;
   bool in_list = false;
+  char before = '\n';
   while (!text.empty()) {
     const char c = text[0];
     if (c == '{' || (c == '[' && (in_list || !in_value)) || (c == '.' && !in_value))
       refuse("{} line {} is nested; write one flag a line, in no section", path.string(), line);
-    if (static_cast<unsigned char>(c) > 0x7F || c == ':' || c == '}' || text.starts_with("\"\"\"") ||
+    const bool opens = c == '"' || c == '\'' || c == '[';
+    const bool misplaced = (opens && !contains(" \t\n=,[", {&before, 1})) || (c == '=' && in_value);
+    const bool date = c == ':' || (in_value && c == '-' && before >= '0' && before <= '9');
+    before = c;
+    if (misplaced || date || static_cast<unsigned char>(c) > 0x7F || c == '}' || text.starts_with("\"\"\"") ||
         text.starts_with("\'\'\'"))
       refuse("{} line {} is not TOML that sets a flag; put text in quotes, on one line", path.string(), line);
     if ((c == ',' || c == '=') && ++values > kMostValues)

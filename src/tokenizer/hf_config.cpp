@@ -64,6 +64,13 @@ Json read_object(const fs::path& path) {
   return value;
 }
 
+// A tokenizer may lie beside anybody's config.json. One that is a model's is checked when the model is opened.
+Json read_model_config(const fs::path& folder) try {
+  return read_object(folder / "config.json");
+} catch (const InputError&) {
+  return Json::object();
+}
+
 // A token is named by its text, or by an object that holds it.
 const Json& content_of(const Json& token) { return token.is_object() ? json_member(token, "content") : token; }
 
@@ -149,7 +156,7 @@ class FolderReader {
 
   // As the files name it, without "Fast"; empty if they do not.
   std::string class_name() const {
-    const Json model = read_object(folder_ / "config.json");
+    const Json model = read_model_config(folder_);
     for (const Json* name : {&setting("tokenizer_class"), &json_member(model, "tokenizer_class")}) {
       if (!name->is_string()) continue;
       const std::string text = *name;
@@ -386,11 +393,13 @@ std::optional<TokenizerState> read_tokenizer_folder(const fs::path& folder) {
 std::vector<Token> read_eos_ids(const fs::path& folder) {
   std::vector<Token> ids;
   std::set<Token> seen;
-  for (const char* name : {"generation_config.json", "config.json"}) {
-    for (const Token id : ids_in(json_member(read_object(folder / name), "eos_token_id"), folder / name)) {
+  const auto add = [&](const Json& config, const char* name) {
+    for (const Token id : ids_in(json_member(config, "eos_token_id"), folder / name)) {
       if (seen.insert(id).second) ids.push_back(id);
     }
-  }
+  };
+  add(read_object(folder / "generation_config.json"), "generation_config.json");
+  add(read_model_config(folder), "config.json");
   return ids;
 }
 

@@ -3,6 +3,7 @@
 import json
 import random
 import runpy
+import unicodedata
 
 import llama_cpp
 import pytest
@@ -39,8 +40,8 @@ PIPELINES = {
         True,
     ),
     "prefix space": (
-        normalizers.Sequence([normalizers.NFKC(), normalizers.Lowercase()]),
-        pre.Sequence([pre.Punctuation("contiguous"), pre.Digits(), pre.ByteLevel(add_prefix_space=True)]),
+        normalizers.NFKC(),
+        pre.Sequence([pre.Split(Regex("[.,]"), "merged_with_next"), pre.ByteLevel(add_prefix_space=True)]),
         True,
     ),
     "llama2": (normalizers.Sequence([normalizers.Prepend("▁"), SPACES]), None, False),
@@ -57,7 +58,8 @@ def learnt(name):
     tokenizer.pre_tokenizer = pre_tokenizer if of_bytes else pre.Metaspace(split=name != "gemma")
     alphabet = {"initial_alphabet": BYTES.alphabet()} if of_bytes else {"limit_alphabet": 120}
     trainer = trainers.BpeTrainer(vocab_size=1200, max_token_length=12, show_progress=False, **alphabet)
-    tokenizer.train_from_iterator((random_text(0, 9000) + source_code()[:60_000]).splitlines(), trainer)
+    text = random_text(0, 9000).replace("\0", "") + source_code()[:60_000]  # llama.cpp ends a token at a NUL
+    tokenizer.train_from_iterator(text.splitlines(), trainer)
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizer, decoders.ByteLevel()
     if not of_bytes:
         strip = [] if name == "gemma" else [decoders.Strip(" ", 1, 0)]
@@ -95,6 +97,20 @@ def test_ids_and_text_are_theirs(name, tmp_path):
     assert_same(our_ids(path, random_text(4, 5000)), their_ids(theirs, random_text(4, 5000)))
 
 
+@pytest.mark.parametrize("step", [pre.Punctuation("contiguous"), pre.Whitespace(), pre.WhitespaceSplit(), pre.Digits()])
+def test_the_rarer_steps_agree_on_long_established_characters(step, tmp_path):
+    """Hugging Face takes each of these from another version of Unicode."""
+    theirs = learnt("prefix space")
+    theirs.normalizer = normalizers.Sequence([normalizers.Strip(), normalizers.Lowercase()])
+    theirs.pre_tokenizer = pre.Sequence([step, pre.ByteLevel(add_prefix_space=True, use_regex=False)])
+    theirs.save(str(tmp_path / "tokenizer.json"))
+    stable = (
+        c for c in random_unicode(6, 20_000) if unicodedata.ucd_3_2_0.category(c) == unicodedata.category(c) != "Cn"
+    )
+    text = " " + random_text(7, 5000) + "".join(stable)
+    assert_same(our_ids(tmp_path, text, "--allow-special"), their_ids(theirs, text))
+
+
 @pytest.mark.parametrize("name", ["phi4-mini", "llama2"])
 def test_a_text_of_several_blocks_has_the_ids_of_the_whole(name, tmp_path):
     theirs = learnt(name)
@@ -125,10 +141,18 @@ def test_a_folder_is_read_as_transformers_reads_it(name, config, tmp_path):
     assert_same(our_ids(tmp_path, text, "--allow-special"), expected)
 
 
+def test_pythias_own_files():
+    text = random_text(8, 20_000) + random_unicode(9, 20_000) + source_code()[:50_000]
+    expected = AutoTokenizer.from_pretrained("EleutherAI/pythia-70m").encode(text, add_special_tokens=False)
+    assert_same(our_ids("EleutherAI/pythia-70m", text, "--allow-special"), expected)
+
+
 def save_model(folder, vocab):
     torch.manual_seed(0)
     shape = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
-    LlamaForCausalLM(LlamaConfig(vocab_size=vocab, bos_token_id=None, eos_token_id=None, **shape)).save_pretrained(folder)
+    LlamaForCausalLM(LlamaConfig(vocab_size=vocab, bos_token_id=None, eos_token_id=None, **shape)).save_pretrained(
+        folder
+    )
 
 
 @pytest.mark.parametrize("name", ["qwen", "phi4-mini", "llama2", "gemma"])

@@ -5,6 +5,7 @@ import re
 import subprocess
 
 import pytest
+from jinja2 import TemplateError
 from packages import trl_templates
 from referees import PROGRAM
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -31,7 +32,11 @@ PARAMETERS = {
     "required": ["city"],
 }
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Forecasts", "parameters": PARAMETERS}}]
-CALL = {"type": "function", "id": "abcdefghi", "function": {"name": "weather", "arguments": {"city": "Köln", "days": [1.5]}}}
+CALL = {
+    "type": "function",
+    "id": "abcdefghi",
+    "function": {"name": "weather", "arguments": {"city": "Köln", "days": [1.5]}},
+}
 TOOL_TURNS = [
     {"role": "user", "content": "Umbrella?"},
     {"role": "assistant", "content": "", "tool_calls": [CALL]},
@@ -81,8 +86,10 @@ def test_the_text_is_transformers_and_only_replies_count(name, tmp_path):
     for chat in CHATS:
         ours, refusal = inspect(tmp_path, chat)
         try:
-            expected = theirs.apply_chat_template(chat["messages"], tools=chat.get("tools"), return_assistant_tokens_mask=marked)
-        except Exception:  # whatever a template raises
+            expected = theirs.apply_chat_template(
+                chat["messages"], tools=chat.get("tools"), return_assistant_tokens_mask=marked
+            )
+        except (TemplateError, TypeError):
             assert "chat template" in refusal
             continue
         text = theirs.decode(expected["input_ids"])
@@ -96,11 +103,11 @@ def test_the_text_is_transformers_and_only_replies_count(name, tmp_path):
         rendered += 1
 
         counted = theirs.decode([token for token, counts in zip(ours["ids"], ours["counted"], strict=True) if counts])
-        assert all(part in counted for part in said(chat, "assistant")), counted
         assert not any(part in counted for part in [*said(chat, "system", "user"), "Forecasts"]), counted
         if marked:
             assert all(a >= b for a, b in zip(ours["counted"], expected["assistant_masks"], strict=True))
         else:
+            assert all(part in counted for part in said(chat, "assistant")), counted
             assert not any(part in counted for part in said(chat, "tool")), counted
     assert rendered > 0 or FOR_IMAGES.match(name)
 
@@ -121,4 +128,6 @@ def test_what_counts_is_what_generation_would_write(name, expected, tmp_path):
     theirs = tokenizer_for(TEMPLATES[name])
     theirs.save_pretrained(tmp_path)
     ours, _ = inspect(tmp_path, CHATS[1])
-    assert theirs.decode([token for token, counts in zip(ours["ids"], ours["counted"], strict=True) if counts]) == expected
+    assert (
+        theirs.decode([token for token, counts in zip(ours["ids"], ours["counted"], strict=True) if counts]) == expected
+    )

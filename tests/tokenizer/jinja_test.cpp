@@ -35,6 +35,7 @@ TEST(Jinja, RendersAsPythonDoes) {
       {"{{ -7 // 2 }} {{ -7 % 3 }} {{ 1 / 2 }} {{ 1 < 2 < 2 }} {{ 'a' * 2 not in 'baab' }} {{ none or 0 or 'x' }}",
        "-4 2 0.5 False False x"},
       {"{{ '%s=%d' % ('a', 1) }} {{ '{}{k}'.format(1, k=2) }} {{ strftime_now('%b %Y') }}", "a=1 12 Sep 2001"},
+      {"{{ dict(d, **{'z': 2}).z }}{{ range(*[1, 3]) | sum }}", "23"},
       {"{% raw %}{{ x }}{% endraw %}{% if false %}{{ x | unheard_of }}{% endif %}", "{{ x }}"},
   };
   for (const auto& [source, expected] : cases) EXPECT_EQ(rendered(source), expected) << source;

@@ -79,6 +79,8 @@ TEST_F(TokenizerConfig, StopsAtEveryListedId) {
   EXPECT_THAT(load().stop_ids(), ElementsAre(299, 7, 8));
   folder_.write("generation_config.json", R"({"eos_token_id": 9})");
   EXPECT_THAT(load().stop_ids(), ElementsAre(299, 9, 7, 8));
+  folder_.write("config.json", "[\"of another program\"]");
+  EXPECT_THAT(load().stop_ids(), ElementsAre(299, 9));
   folder_.write("config.json", R"({"eos_token_id": ["</s>"]})");
   EXPECT_THAT([&] { load(); }, Refuses("config.json", "</s>"));
 }

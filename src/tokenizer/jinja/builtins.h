@@ -11,7 +11,7 @@ namespace lmsmith::jinja {
 
 struct Arguments {
   List positional;
-  std::vector<std::pair<std::string_view, Value>> named;
+  std::vector<std::pair<std::string, Value>> named;
 
   // By position or by name.
   Value get(size_t position, std::string_view name = {}, const Value& fallback = {}) const;

@@ -87,7 +87,7 @@ bool is_dict_method(std::string_view name) {
 
 Value Arguments::get(size_t position, std::string_view name, const Value& fallback) const {
   if (position < positional.size()) return positional[position];
-  const auto found = std::ranges::find(named, name, &std::pair<std::string_view, Value>::first);
+  const auto found = std::ranges::find(named, name, &std::pair<std::string, Value>::first);
   return found == named.end() ? fallback : found->second;
 }
 

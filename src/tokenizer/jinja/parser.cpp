@@ -253,7 +253,8 @@ class Parser {
       Node right = sum();
       if (right.depth > 8 && at({"==", "!=", "<", "<=", ">", ">=", "in", "not"}))
         syntax_error(lexemes_[operand].line, "a chain of comparisons has too long a term in its middle");
-      Node one = make(binary, std::move(name), nodes(std::exchange(left, right), std::move(right)));
+      Node one = make(binary, std::move(name), nodes(std::move(left), Node(right)));
+      left = std::move(right);
       if (negated) one = make(unary, "not", nodes(std::move(one)));
       all = all ? make(binary, "and", nodes(std::move(*all), std::move(one))) : std::move(one);
     }
@@ -293,6 +294,10 @@ class Parser {
     std::vector<Node> children = nodes(std::move(first));
     if (!accept("(")) return children;
     items_until(")", [&] {
+      if (at({"*", "**"})) {
+        std::string stars = take();
+        return children.push_back(make(keyword, std::move(stars), nodes(expression())));
+      }
       if (!at({"="}, 1)) return children.push_back(expression());
       std::string name = take_name();
       expect("=");

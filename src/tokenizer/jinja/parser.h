@@ -24,7 +24,7 @@ struct Node {
     call,         // the function, the arguments
     filter,       // the subject, the arguments
     test,         // the subject, the arguments
-    keyword,      // an argument's value, or a parameter's default
+    keyword,      // the value of an argument that is named or has stars, or a parameter's default
     unary,        // the operand
     binary,       // the operands
     conditional,  // the condition, then, else; an expression or a statement

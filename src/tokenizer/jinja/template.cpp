@@ -226,10 +226,16 @@ class Renderer {
     Arguments arguments;
     for (size_t i = 1; i < node.children.size(); ++i) {
       const Node& child = node.children[i];
-      if (child.kind == keyword) {
-        arguments.named.emplace_back(child.name, evaluate(child.children[0]));
+      const Value value = evaluate(child.kind == keyword ? child.children[0] : child);
+      if (child.kind != keyword) {
+        arguments.positional.push_back(value);
+      } else if (child.name == "*") {
+        Budget::spend_bytes(value.list().size() * sizeof value);
+        arguments.positional.insert(arguments.positional.end(), value.list().begin(), value.list().end());
+      } else if (child.name == "**") {
+        for (const auto& [key, entry] : value.dict()) arguments.named.emplace_back(key.str().bytes, entry);
       } else {
-        arguments.positional.push_back(evaluate(child));
+        arguments.named.emplace_back(child.name, value);
       }
     }
     return arguments;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/text.h"
+#include "io/log.h"
 #include "tokenizer/chat.h"
 
 namespace lmsmith {
@@ -34,7 +36,11 @@ Tokenizer with_requested_changes(Tokenizer tokenizer, const TrainOptions& option
     tokenizer = tokenizer.with_files().with_added_tokens(options.add_tokens);
     if (start && tokenizer.size() > known) add_rows(*start, known, tokenizer.size());
   }
-  return with_template_file(tokenizer, options.chat_template);
+  tokenizer = with_template_file(tokenizer, options.chat_template);
+  const auto in_template = [&](const std::string& token) { return contains(tokenizer.chat_template(), token); };
+  if (!options.allow_special.value_or(false) && !std::ranges::all_of(options.add_tokens, in_template))
+    notice("the new tokens are special, so the data can spell them only with --allow-special");
+  return tokenizer;
 }
 
 }  // namespace lmsmith

@@ -135,7 +135,8 @@ void Encoder::encode_normalized(std::string_view text, std::vector<Token>& out, 
   for (size_t i = begun - std::min(begun, ring.size()); i < begun; ++i) finish(ring[i % ring.size()], out);
 }
 
-void Encoder::finish(const Lookup& lookup, std::vector<Token>& out) {
+// Flattened, since GCC stops inlining in a unit as large as this folder.
+[[gnu::flatten]] void Encoder::finish(const Lookup& lookup, std::vector<Token>& out) {
   const auto& [piece, key, place] = lookup;
   Word& word = *place;
   const bool fits = piece.size() < kKeyBytes;

@@ -111,7 +111,7 @@ size_t Splitter::first_segment(std::string_view text) const {
   return end;
 }
 
-size_t Splitter::first_piece(std::string_view text) const {
+[[gnu::flatten]] size_t Splitter::first_piece(std::string_view text) const {
   return kind == Kind::gpt2 ? gpt2_piece(text) : llama3_piece(text, kind == Kind::llama3 ? 3 : 1);
 }
 

@@ -6,7 +6,7 @@
 
 namespace lmsmith {
 
-int64_t TokenModel::encode(std::string_view piece, std::vector<Token>& out) const {
+[[gnu::flatten, gnu::noinline]] int64_t TokenModel::encode(std::string_view piece, std::vector<Token>& out) const {
   if (!greedy.empty()) {
     for (Trie::Found found; !piece.empty(); piece.remove_prefix(found.length)) {
       found = greedy.longest_prefix(piece);  // every byte is a token

@@ -65,7 +65,7 @@ CharClass look_up_class(int32_t code) {
 }  // namespace
 
 int32_t stand_in(int32_t code) {
-  if (code == 0x180E) return 0x200C;  // the Mongolian vowel separator, which is still a space to PCRE2
+  if (code == 0x180E) return 0x2060;  // the Mongolian vowel separator, which is still a space to PCRE2
   const auto* range = std::ranges::lower_bound(kSinceUnicode14, code, {}, &NewCharacters::last);
   return range != std::end(kSinceUnicode14) && range->first <= code ? range->like : code;
 }

@@ -115,6 +115,7 @@ TEST_F(ModelTokenizer, GivesNewTokensTheMeanRowAndNeverShrinks) {
     return values;
   };
   const std::vector<float> before = table("hf");
+  EXPECT_THAT(run(tuning("a", "--add-tokens <0> --freeze token_embd.*"), 2).err, HasSubstr("would never train"));
   for (const int count : {3, 30}) {
     std::string flags = "--steps 1 --lr 0 --add-tokens";
     for (int i = 0; i < count; ++i) flags += fmt::format(" <{}>", i);

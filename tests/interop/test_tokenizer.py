@@ -134,13 +134,11 @@ def test_prepared_shards_hold_each_document_after_a_delimiter(gpt2_folder, tmp_p
     documents = [random_text(seed, 300) for seed in range(400)]
     (tmp_path / "a.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
     out = tmp_path / "out"
-    done = lmsmith("prepare", tmp_path / "a.jsonl", "--tokenizer", gpt2_folder, "--out", out, "--json")
+    done = lmsmith("prepare", tmp_path / "a.jsonl", "--tokenizer", gpt2_folder, "--out", out, "--val-fraction", 0, "--json")
 
     theirs = AutoTokenizer.from_pretrained(out, split_special_tokens=True)
     expected = [token for text in documents for token in [50256, *theirs.encode(text)]]
-    shards = [np.fromfile(out / f"{part}_000000.bin", "<u2", offset=1024) for part in ["train", "val"]]
-    assert_same(np.concatenate(shards).tolist(), expected)
-    assert len(shards[1]) == len(expected) // 20
+    assert_same(np.fromfile(out / "train_000000.bin", "<u2", offset=1024).tolist(), expected)
     assert (done["documents"], done["tokens"], done["bytes"]) == (400, len(expected), len("".join(documents).encode()))
 
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/fail.h"
 #include "core/text.h"
 #include "io/log.h"
 #include "tokenizer/chat.h"
@@ -9,17 +10,31 @@
 namespace lmsmith {
 namespace {
 
+// The parameters that have a row for each id.
+std::vector<std::string> vocabulary_tables(ModelConfig config) {
+  const Parameters parameters = parameters_of(config);
+  ++config.vocab;
+  const Parameters larger = parameters_of(config);
+  std::vector<std::string> names;
+  for (const Parameter& parameter : parameters.list()) {
+    if (larger.find(parameter.name).rows != parameter.rows) names.push_back(parameter.name);
+  }
+  return names;
+}
+
 // The ids from `known` to `size` are new. They take spare rows first, and a table never shrinks.
-void add_rows(Model& model, int64_t known, int64_t size) {
-  const Parameters stored = parameters_of(model.config);
-  ModelConfig larger = model.config;
-  ++larger.vocab;
+void add_rows(Model& model, int64_t known, int64_t size, const std::vector<std::string>& frozen) {
+  const Parameters stored(parameters_of(model.config).list(), frozen);
+  const std::vector<std::string> tables = vocabulary_tables(model.config);
+  for (const std::string& name : tables) {
+    if (stored.find(name).frozen)
+      refuse("--freeze covers {}, so the rows of --add-tokens would never train; leave it out of the patterns", name);
+  }
   model.config.vocab = std::max(model.config.vocab, size);
-  model.weights = [stored, larger = parameters_of(larger), read = model.weights, known, size](
-                      const Parameter& parameter, float* values) {
+  model.weights = [stored, tables, read = model.weights, known, size](const Parameter& parameter, float* values) {
     const Parameter& before = stored.find(parameter.name);
     read(before, values);
-    if (larger.find(parameter.name).rows == before.rows) return;  // it has no row for each id
+    if (std::ranges::count(tables, parameter.name) == 0) return;
     const int64_t rows = std::min(known, before.rows);
     std::vector<double> sum(before.cols);
     for (int64_t i = 0; i < rows * before.cols; ++i) sum[i % before.cols] += values[i];
@@ -34,7 +49,7 @@ Tokenizer with_requested_changes(Tokenizer tokenizer, const TrainOptions& option
   if (!options.add_tokens.empty()) {
     const int64_t known = tokenizer.size();
     tokenizer = tokenizer.with_files().with_added_tokens(options.add_tokens);
-    if (start && tokenizer.size() > known) add_rows(*start, known, tokenizer.size());
+    if (start && tokenizer.size() > known) add_rows(*start, known, tokenizer.size(), options.freeze);
   }
   tokenizer = with_template_file(tokenizer, options.chat_template);
   const auto in_template = [&](const std::string& token) { return contains(tokenizer.chat_template(), token); };

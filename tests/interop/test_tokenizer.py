@@ -32,7 +32,7 @@ def random_text(seed, parts=60_000):
 
 
 def source_code():
-    return "".join(path.read_text() for path in sorted((Path(__file__).parents[2] / "src/data").iterdir()))
+    return "".join(path.read_text() for path in sorted((Path(__file__).parents[2] / "src/data").glob("*.cpp")))
 
 
 def every_code_point():

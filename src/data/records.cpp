@@ -170,7 +170,8 @@ class RecordReader {
       add_messages(chat);
     } else if (fields_.has("prompt") && has_answer("completion")) {
       read_completion();
-    } else if (fields_.has("instruction") && has_answer(key_among(fields_, kOutputKeys))) {
+    } else if (has_answer(key_among(fields_, kOutputKeys)) &&
+               (has_text ? fields_.has("instruction") : fields_.has_key("instruction"))) {
       read_alpaca();
     } else if (!has_text && fields_.has("chosen")) {
       refuse("{} is a preference pair, which cannot be trained on; write the chosen answer as \"messages\"",

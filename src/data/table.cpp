@@ -28,10 +28,11 @@ struct Row {
 
 class RowParser {
  public:
-  explicit RowParser(char separator) {
+  explicit RowParser(char separator, bool padded = false) {
     csv_init(&parser_, kStrict);
     csv_set_delim(&parser_, separator);
-    csv_set_space_func(&parser_, [](unsigned char) { return 0; });  // blanks belong to the cell
+    csv_set_space_func(
+        &parser_, padded ? +[](unsigned char c) { return c == ' ' ? 1 : 0; } : +[](unsigned char) { return 0; });
     csv_set_blk_size(&parser_, size_t{1} << 20);
   }
   RowParser(const RowParser&) = delete;
@@ -81,6 +82,12 @@ struct TableHeader {
   char separator;
   Row row;
   std::vector<std::string> names;
+
+  // Blanks around a cell belong to it, unless the header too has one after every separator.
+  bool padded() const {
+    const auto starts_blank = [](const std::string& cell) { return cell.starts_with(' '); };
+    return row.cells.size() > 1 && std::all_of(row.cells.begin() + 1, row.cells.end(), starts_blank);
+  }
 };
 
 // Rows above the header are a title, unless they are as full as it is.
@@ -105,7 +112,7 @@ std::optional<TableHeader> find_header(std::string_view head, std::string_view s
 class TableLines : public Layer {
  public:
   TableLines(StreamPtr source, TableHeader header, const DataOptions& options)
-      : Layer(std::move(source)), header_(std::move(header)), parser_(header_.separator) {
+      : Layer(std::move(source)), header_(std::move(header)), parser_(header_.separator, header_.padded()) {
     std::vector<std::string> seen;
     for (size_t column = 0; column < header_.names.size(); ++column) {
       const std::string& field = header_.names[column];
@@ -124,7 +131,9 @@ class TableLines : public Layer {
     source().skip(bytes.size());
     for (Row& row : parser_.take_rows()) {
       // Files that were joined repeat their header.
-      if (row.number > header_.row.number && row.filled() > 0 && row.cells != header_.row.cells) buffer += line_of(row);
+      if (row.number > header_.row.number && row.filled() > 0 && row.cells != header_.row.cells &&
+          row.cells != header_.names)
+        buffer += line_of(row);
       buffer += '\n';
       last_row_end_ = source().position();
     }

@@ -109,6 +109,7 @@ TEST_F(Input, GivesTheSameTokensHoweverRecordsAreSaved) {
                            second},
       {"one column.csv", "text\né 🙂\n\"two\r\n\""},
       {"excel.csv", "\xEF\xBB\xBFsep=;\r\nMy data;\r\n;\r\nId; Text \r\n1,5;é 🙂\r\n;\r\n2;\"two\r\n\"\r\n"},
+      {"typed.csv", "id, text\n1, é 🙂\n2, \"two\r\n\"\n"},
       {"joined.tsv", "text\tsize\né 🙂\t5\"\ntext\tsize\n\"two\r\n\"\t\n"},
       {"wide.tsv", utf16(u"id\ttext\r1\té 🙂\r2\t\"two\r\n\"\r")},
       {"nameless table", "id,text\n1,é 🙂\n2,\"two\r\n\"\n"},

@@ -16,6 +16,7 @@ namespace lmsmith {
 namespace {
 
 constexpr int64_t kRowsAtATime = 64;
+constexpr int64_t kBatchesBetweenTrims = 64;  // Arrow's aligned buffers leave ever more holes in glibc's heap
 constexpr int64_t kReadBufferBytes = int64_t{1} << 20;
 
 void check(const arrow::Status& status) {
@@ -131,6 +132,7 @@ class BatchReader : public ColumnarReader {
   bool append_rows(std::string& lines) override {
     while (!batch_ || row_ == batch_->num_rows()) {
       batch_.reset();
+      if (++batches_done_ % kBatchesBetweenTrims == 0) pool()->ReleaseUnused();
       batch_ = next_batch();
       row_ = 0;
       if (!batch_) return false;
@@ -152,7 +154,6 @@ class BatchReader : public ColumnarReader {
  protected:
   explicit BatchReader(const char* path) : file_(checked(arrow::io::ReadableFile::Open(path, pool()))) {}
 
-  // The default pool holds on to what it has freed.
   static arrow::MemoryPool* pool() { return arrow::system_memory_pool(); }
 
   int64_t share_of_file(int done, int all) const { return file_->GetSize().ValueOr(0) * done / std::max(all, 1); }
@@ -165,6 +166,7 @@ class BatchReader : public ColumnarReader {
  private:
   std::shared_ptr<arrow::RecordBatch> batch_;
   int64_t row_ = 0;
+  int64_t batches_done_ = 0;
 };
 
 // A page at a time, so that memory depends on neither the file's size nor a row group's.

@@ -31,8 +31,10 @@ struct TrainOptions {
   using Number = std::optional<double>;
   using Switch = std::optional<bool>;
   using Paths = std::vector<std::string>;
+  using Numbers = std::vector<double>;
 
   Paths data, val;
+  Numbers mix;
   Number val_fraction;
   Text split, text_field, tokenizer;
   Switch raw, allow_special, special_as_text, no_shuffle;

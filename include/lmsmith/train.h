@@ -19,6 +19,7 @@ struct StepMetrics {
   double tok_per_s = 0;
   bool skipped = false;
   std::optional<double> val_loss, val_bpb;
+  std::vector<std::pair<std::string, double>> val_loss_by_source;  // of a run with `mix`
   std::optional<double> initial_val_loss;  // on step 1 of a run with `init`: the validation loss before it
 };
 

@@ -39,11 +39,11 @@ class Flags {
       : command_(command), arguments_(std::move(arguments)) {}
 
   // `usage` is as help shows it: "--out DIR", "--json" or "MODEL". `value` keeps what it holds unless the flag is
-  // given. It is a bool, a number, a string or a path, an optional of one, or a vector of strings.
+  // given. It is a bool, a number, a string or a path, an optional of one, or a vector of strings or doubles.
   template <class T>
   Flag& add(std::string_view usage, T& value, std::string help) {
     Flag& flag = declare(usage, std::move(help));
-    flag.many = std::is_same_v<T, std::vector<std::string>>;
+    flag.many = std::is_same_v<T, std::vector<std::string>> || std::is_same_v<T, std::vector<double>>;
     flag.set = [&value, name = flag.name](const std::string& text) { assign(value, text, name); };
     return flag;
   }
@@ -76,6 +76,8 @@ class Flags {
       value = static_cast<T>(parse_number(text, name));
     } else if constexpr (std::is_same_v<T, std::vector<std::string>>) {
       value.push_back(text);
+    } else if constexpr (std::is_same_v<T, std::vector<double>>) {
+      value.push_back(parse_number(text, name));
     } else {
       value = text;
     }

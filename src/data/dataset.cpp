@@ -94,7 +94,14 @@ std::vector<std::vector<Token>> Dataset::prompts(int64_t count) const {
   return prompts;
 }
 
+const std::vector<Source>& Dataset::sources() const { return state_->sources; }
+
 uint64_t Dataset::fingerprint() const {
+  if (!sources().empty()) {
+    std::string parts;
+    for (const Source& source : sources()) parts += fmt::format("{} {};", source.weight, source.data.fingerprint());
+    return hash_bytes(parts);
+  }
   const bool whole = tokens() <= kSmallData;
   const int64_t reads = whole ? ceil_div(tokens(), kStretch) : kSamples;
   auto hash = static_cast<uint64_t>(tokens());
@@ -131,6 +138,23 @@ Dataset make_dataset(std::vector<Shard> shards, const Tokenizer& tokenizer, bool
   for (size_t i = 0; i < state.shards.size(); ++i)
     state.extents.push_back({i, 0, state.tokens += state.shards[i].size()});
   if (holds_examples) state.examples = find_examples(state);
+  return Dataset(std::make_shared<const DatasetState>(std::move(state)));
+}
+
+Dataset mixture_of(std::vector<Source> sources) {
+  std::erase_if(sources, [](const Source& source) { return source.data.empty(); });
+  DatasetState state;
+  for (const Source& source : sources) {
+    const DatasetState& part = source.data.state();
+    if (state.tokens > 0 && state.examples.empty() != part.examples.empty()) refuse_mixed_data(source.name);
+    for (const DatasetState::Extent& extent : part.extents)
+      state.extents.push_back({state.shards.size() + extent.shard, extent.first, state.tokens + extent.end});
+    for (const Example& example : part.examples) state.examples.emplace_back(example).first += state.tokens;
+    state.shards.insert(state.shards.end(), part.shards.begin(), part.shards.end());
+    state.tokens += part.tokens;
+    state.tokenizer = part.tokenizer;
+  }
+  state.sources = std::move(sources);
   return Dataset(std::make_shared<const DatasetState>(std::move(state)));
 }
 

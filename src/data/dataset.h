@@ -13,6 +13,7 @@
 namespace lmsmith {
 
 struct DatasetState;
+struct Source;
 
 // The tokens stay on disk. Immutable, cheap to copy and safe to share between threads.
 class Dataset {
@@ -29,6 +30,9 @@ class Dataset {
   // The ids of each of the first `count` examples, up to where its first answer begins. Fewer if there are fewer.
   std::vector<std::vector<Token>> prompts(int64_t count) const;
 
+  // What a mixture is made of, in order. Empty for other data.
+  const std::vector<Source>& sources() const;
+
   // Of the tokens, wherever their files lie. Past 64 Mi tokens it is of the whole files that they come from.
   uint64_t fingerprint() const;
 
@@ -38,6 +42,12 @@ class Dataset {
 
  private:
   std::shared_ptr<const DatasetState> state_;
+};
+
+struct Source {
+  std::string name;
+  double weight = 1;  // its share of the training tokens, against the other sources' weights
+  Dataset data;
 };
 
 }  // namespace lmsmith

@@ -40,6 +40,7 @@ struct DatasetState {
   int64_t tokens = 0;
   std::vector<Example> examples;  // only those in which the loss counts something
   Tokenizer tokenizer = Tokenizer::ids_only(0);
+  std::vector<Source> sources;
   int version = kDataVersion;
   bool is_sample = false;  // it was drawn from across other data, and so should any part of it be
 
@@ -49,6 +50,9 @@ struct DatasetState {
 
 Dataset make_dataset(std::vector<Shard> shards, const Tokenizer& tokenizer, bool holds_examples = false,
                      int version = kDataVersion);
+
+// The sources that are not empty, one after another.
+Dataset mixture_of(std::vector<Source> sources);
 
 // A dataset is divided between examples if it has them, and else between any two tokens.
 int64_t units_of(const Dataset& data);

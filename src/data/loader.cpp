@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "core/fail.h"
 #include "core/random.h"
@@ -50,6 +51,12 @@ class Windows {
   const Dataset& data() const { return data_; }
   int64_t seq() const { return seq_; }
   int64_t count() const { return data_.examples() > 0 ? std::ssize(examples_) : ceil_div(targets_, seq_); }
+
+  double mean_length() const {
+    double tokens = 0;
+    for (const Extent& example : examples_) tokens += static_cast<double>(example.length);
+    return examples_.empty() ? static_cast<double>(seq_) : tokens / static_cast<double>(examples_.size());
+  }
 
   // Fills row `row` of both spans, and returns how many targets count. A window past the last is padding.
   int64_t fill(int64_t window, int64_t row, std::span<Token> inputs, std::span<Token> targets) const {
@@ -124,29 +131,55 @@ class Windows {
 
 TrainLoader::TrainLoader(const Dataset& data, const LoaderOptions& options) : options_(options) {
   const int64_t seq = std::max<int64_t>(options.seq, 1);
-  if (data.examples() == 0 && data.tokens() <= seq)
-    refuse("the training data has {} tokens, but --seq {} needs {}; give more data or a smaller --seq", data.tokens(),
-           seq, seq + 1);
-  const int64_t targets = data.examples() > 0 ? data.tokens() : (data.tokens() - 1) / seq * seq;
-  windows_ = std::make_shared<const Windows>(data, options.seq, options.vocab, targets);
+  for (const auto& [name, weight, part] :
+       data.sources().empty() ? std::vector{Source{"the training data", 1, data}} : data.sources()) {
+    if (part.examples() == 0 && part.tokens() <= seq)
+      refuse("{} has {} tokens, but --seq {} needs {}; give more data or a smaller --seq", name, part.tokens(), seq,
+             seq + 1);
+    const int64_t targets = part.examples() > 0 ? part.tokens() : (part.tokens() - 1) / seq * seq;
+    const auto windows = std::make_shared<const Windows>(part, options.seq, options.vocab, targets);
+    streams_.push_back({windows, weight / windows->mean_length()});
+  }
+  double rest = 0;
+  for (auto stream = streams_.rbegin(); stream != streams_.rend(); ++stream) {
+    rest += stream->share;
+    stream->share /= rest;
+  }
 }
 
-int64_t TrainLoader::sequences_per_epoch() const { return windows_->count(); }
+int64_t TrainLoader::sequences_per_epoch() const {
+  int64_t count = 0;
+  for (const Stream& stream : streams_) count += stream.windows->count();
+  return count;
+}
 
-int64_t TrainLoader::window_of(int64_t sequence) const {
-  const int64_t count = windows_->count();
-  return options_.shuffle ? permuted(sequence % count, count, options_.seed, sequence / count) : sequence % count;
+// A stream takes a sequence whenever its share of those so far reaches another whole one, and passes on the others.
+std::pair<const Windows*, int64_t> TrainLoader::window_of(int64_t sequence) const {
+  size_t index = 0;
+  for (; index + 1 < streams_.size(); ++index) {
+    const auto taken = [&](int64_t of) { return std::llround(static_cast<double>(of) * streams_[index].share); };
+    const int64_t before = taken(sequence);
+    const bool takes = taken(sequence + 1) > before;
+    sequence = takes ? before : sequence - before;
+    if (takes) break;
+  }
+  const Windows& windows = *streams_[index].windows;
+  const int64_t count = windows.count();
+  return {&windows, options_.shuffle ? permuted(sequence % count, count, options_.seed + index, sequence / count)
+                                     : sequence % count};
 }
 
 int64_t TrainLoader::fill(int64_t first, std::span<Token> inputs, std::span<Token> targets) const {
   int64_t counted = 0;
-  for (int64_t row = 0; row < std::ssize(inputs) / options_.seq; ++row)
-    counted += windows_->fill(window_of(first + row), row, inputs, targets);
+  for (int64_t row = 0; row < std::ssize(inputs) / options_.seq; ++row) {
+    const auto [windows, window] = window_of(first + row);
+    counted += windows->fill(window, row, inputs, targets);
+  }
   return counted;
 }
 
 int64_t TrainLoader::counted(int64_t first, int64_t count) const {
-  if (windows_->data().examples() == 0) return count * options_.seq;
+  if (streams_[0].windows->data().examples() == 0) return count * options_.seq;
   std::vector<Token> inputs(options_.seq);
   std::vector<Token> targets(options_.seq);
   int64_t counted = 0;
@@ -155,7 +188,10 @@ int64_t TrainLoader::counted(int64_t first, int64_t count) const {
 }
 
 void TrainLoader::prefetch(int64_t first, int64_t count) const {
-  for (int64_t i = 0; i < count; ++i) windows_->prefetch(window_of(first + i));
+  for (int64_t i = 0; i < count; ++i) {
+    const auto [windows, window] = window_of(first + i);
+    windows->prefetch(window);
+  }
 }
 
 EvalLoader::EvalLoader(const Dataset& data, int64_t seq, int64_t vocab, int64_t max_tokens) {

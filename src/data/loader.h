@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <utility>
+#include <vector>
 
 #include "data/dataset.h"
 
@@ -23,7 +25,8 @@ struct LoaderOptions {
 class Windows;
 
 // A sequence is a whole window of the stream, or one example with padding. Each comes once an epoch, in an order that
-// the seed and the epoch decide.
+// the seed and the epoch decide. The sources of a mixture take turns as their weights ask, each through epochs of its
+// own.
 class TrainLoader {
  public:
   // Refuses data shorter than one window, and warns of examples that it has to cut or drop.
@@ -40,9 +43,14 @@ class TrainLoader {
   void prefetch(int64_t first, int64_t count) const;
 
  private:
-  int64_t window_of(int64_t sequence) const;
+  struct Stream {
+    std::shared_ptr<const Windows> windows;
+    double share;  // of the sequences that the streams before it leave
+  };
 
-  std::shared_ptr<const Windows> windows_;
+  std::pair<const Windows*, int64_t> window_of(int64_t sequence) const;
+
+  std::vector<Stream> streams_;
   LoaderOptions options_;
 };
 

@@ -18,6 +18,7 @@ struct DataOptions {
   // Each of these is the flag of the same name.
   std::vector<std::string> data;  // files, folders, globs or "-"
   std::vector<std::string> val;
+  std::vector<double> mix;  // a weight for each of `data`, or empty
   double val_fraction = 0.05;
   std::string split;       // such as "90/5/5"; it replaces `val_fraction`
   std::string text_field;  // empty to go by the record's fields

@@ -138,7 +138,8 @@ DataFiles training_files(const DataFiles& files, const DataFiles& validation, co
     }
   }
   if (training.empty())
-    refuse("{} holds only validation or test data, which is never trained on; {}", options.data[0],
+    refuse("{} holds only validation or test data, which is never trained on; {}",
+           options.mix.empty() ? options.data[0] : files[0].path.string(),
            options.val.empty() ? "add training data, or name the file itself to train on it"
                                : "give --val other data than --data, or leave it out");
   for (const auto& [reason, paths] : skipped) tell_of_skipped(paths, reason);

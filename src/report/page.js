@@ -22,6 +22,9 @@ const runs = JSON.parse(byId("runs").textContent).map((run, index) => ({
     key, rows.map(([step, tokens, seconds, mean, lowest, highest]) => ({step, tokens, seconds, mean, lowest, highest})),
   ])),
 }));
+for (const key of runs.flatMap((run) => Object.keys(run.series))) {  // the sources of a mixture
+  METRICS[key] ??= {title: `Validation loss on ${key.slice("val_loss/".length)}`};
+}
 let zoom = null;  // the range of the horizontal axis, which all plots share
 
 function fill(node, attributes, children) {
@@ -161,16 +164,17 @@ function drawPlot(key, plot) {
   const curves = curvesOf(key, range);
   const x = scale(range, left, right), y = scale(verticalRange(key, curves, logarithmic), bottom, top, logarithmic);
   const unit = axis === "seconds" ? [86400, 3600, 60].find((size) => range[1] - range[0] > 4 * size) : 1;
+  const clip = `clip-${Object.keys(METRICS).indexOf(key)}`;
   const cursor = svg("rect", {class: "cursor", y: top, height: bottom - top, width: 0});
 
   plot.replaceChildren(
-    svg("clipPath", {id: `clip-${key}`}, svg("rect", {x: left, y: top, width: right - left + 4, height: bottom - top})),
+    svg("clipPath", {id: clip}, svg("rect", {x: left, y: top, width: right - left + 4, height: bottom - top})),
     ...y.ticks(22).flatMap((tick) => [
       svg("line", {class: "rule", x1: left, x2: right, y1: y.pixel(tick), y2: y.pixel(tick)}),
       svg("text", {x: left - 6, y: y.pixel(tick) + 4, "text-anchor": "end"}, formatNumber(tick)),
     ]),
     ...x.ticks(48, unit).map((tick) => svg("text", {x: x.pixel(tick), y: height - 6, "text-anchor": "middle"}, formatX(tick))),
-    svg("g", {"clip-path": `url(#clip-${key})`}, ...curves.map((curve) => drawCurve(curve, x, y)), cursor));
+    svg("g", {"clip-path": `url(#${clip})`}, ...curves.map((curve) => drawCurve(curve, x, y)), cursor));
   followPointer(plot, cursor, curves, x);
 }
 

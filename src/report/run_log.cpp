@@ -78,6 +78,16 @@ void add_step(const Numbers& numbers, RunLog& run) {
   }
 }
 
+void add_sources(const Json& losses, RunLog& run) {
+  constexpr size_t kMostSeries = 100;
+  for (const auto& item : losses.items()) {
+    const std::string key = "val_loss/" + item.key();
+    if (!item.value().is_number() || (run.series.size() >= kMostSeries && !run.series.contains(key))) continue;
+    const double loss = item.value();
+    run.series[key].add({run.end.step, run.end.tokens, run.end.seconds, loss, loss, loss, 1});
+  }
+}
+
 void read_metrics(const fs::path& file, RunLog& run) {
   Numbers numbers;
   for_each_line(file, [&](std::string_view line, int64_t number, bool ended) {
@@ -90,6 +100,7 @@ void read_metrics(const fs::path& file, RunLog& run) {
         if (value.is_number() || value == true) numbers.emplace_back(key, value.is_number() ? value.get<double>() : 1);
       }
       add_step(numbers, run);
+      add_sources(record->value("val_loss_by_source", Json::object()), run);
     }
   });
 }

@@ -96,6 +96,23 @@ TEST_F(UsersData, ARunInsideItsDataFolderResumes) {
   EXPECT_THAT(train(".", "--data .", 2).err, HasSubstr("--out"));
 }
 
+TEST_F(UsersData, AMixtureResumesAndHasAValidationLossForEachSource) {
+  folder_.write("same.txt", std::string(3000, 'z'));
+  const std::string flags = "--data text.txt same.txt --mix 0.25 0.75 ";
+  train("whole", flags);
+  train("run", flags + "--stop-after 10");
+  EXPECT_THAT(run("train --out run --mix 1 1", 2).err, HasSubstr("--mix"));
+  run("train --out run");
+  expect_same_bits("run", "whole");
+  const std::string lines = read_file(folder_ / "run/metrics.jsonl");
+  const Json last = parse_json(lines.substr(lines.rfind("{\"step\"")), "metrics");
+  const Json& losses = last.at("val_loss_by_source");
+  EXPECT_LT(losses.at("same.txt"), last.at("val_loss"));
+  EXPECT_GT(losses.at("text.txt"), last.at("val_loss"));
+  run("report run --out page.html");
+  EXPECT_THAT(read_file(folder_ / "page.html"), HasSubstr("same.txt\":[["));
+}
+
 TEST_F(UsersData, APatternUnderAFolderWithBracketsMatches) {
   folder_.write("b[1]/a.txt", made_up_text(1000));
   folder_.write("b1/a.txt", made_up_text(500));

@@ -113,6 +113,51 @@ TEST_F(Loader, CountsOnlyAnswersAndTheirEndMarkers) {
   }
 }
 
+TEST_F(Loader, GivesEachSourceOfAMixtureItsShareOfTheTokens) {
+  DataOptions options{.data = {folder_.write("x/a.bin", shard_of(counting(2001))),
+                               folder_.write("y/a.bin", shard_of(counting(101, 3000))),
+                               folder_.write("y/b.bin", shard_of(counting(501, 4000)))},
+                      .mix = {1, 6, 3},
+                      .val_fraction = 0};
+  const Dataset data = open_corpus(options, Tokenizer::ids_only(5000)).train;
+  EXPECT_EQ(data.sources().at(1).name, "y/a.bin");
+  const TrainLoader loader(data, {.seq = 10, .vocab = 5000});
+  Batch batch(1000);
+  loader.fill(2000, batch.inputs, batch.targets);
+  for (int i = 0; i < 1000; ++i) ASSERT_EQ(batch.targets[i], batch.inputs[i] + 1);
+  EXPECT_EQ(std::ranges::count_if(batch.inputs, [](Token id) { return id < 3000; }), 100);
+  for (const Token id : counting(100, 3000)) EXPECT_EQ(std::ranges::count(batch.inputs, id), 6);
+
+  options.mix = {1, 6, 4};
+  EXPECT_NE(open_corpus(options, Tokenizer::ids_only(5000)).train.fingerprint(), data.fingerprint());
+  options.mix = {1, 0, 1};
+  EXPECT_THAT([&] { open_corpus(options, Tokenizer::bytes()); }, Refuses("--mix", "above 0"));
+  options.mix = {1, 1};
+  EXPECT_THAT([&] { open_corpus(options, Tokenizer::bytes()); }, Refuses("2 weights", "3 arguments"));
+  options.data = {folder_ / "y", folder_ / "y/b.bin"};
+  EXPECT_THAT([&] { open_corpus(options, Tokenizer::bytes()); }, Refuses("b.bin", "twice"));
+}
+
+TEST_F(Loader, WeighsExamplesOfAMixtureByTheirLength) {
+  std::string brief;
+  std::string lengthy;
+  for (int i = 0; i < 40; ++i) {
+    brief += R"({"prompt": "a", "completion": "aa"})"
+             "\n";
+    lengthy += R"({"prompt": "b", "completion": "bbbbbbbbbb"})"
+               "\n";
+  }
+  const Corpus corpus =
+      open_corpus({.data = {folder_.write("a.jsonl", brief), folder_.write("b.jsonl", lengthy)}, .mix = {1, 1}},
+                  Tokenizer::bytes());
+  EXPECT_EQ(text_of(corpus.validation), "aaa\3aaa\3bbbbbbbbbbb\3bbbbbbbbbbb\3");
+  EXPECT_EQ(corpus.validation.sources().at(1).data.examples(), 2);
+  Batch batch(1200);
+  TrainLoader(corpus.train, {.seq = 12, .vocab = 256}).fill(0, batch.inputs, batch.targets);
+  EXPECT_EQ(std::ranges::count(batch.inputs, 'a'), 75 * 3);
+  EXPECT_EQ(std::ranges::count(batch.inputs, 'b'), 25 * 11);
+}
+
 TEST_F(Loader, ReportsExamplesThatDoNotFit) {
   const auto line = [](size_t prompt, size_t reply) {
     return R"({"prompt": ")" + std::string(prompt, 'p') + R"(", "completion": ")" + std::string(reply, 'c') + "\"}\n";

@@ -47,6 +47,14 @@ const char* take(const toml::node& node, O::Paths& paths) {
   }
   return paths.empty() ? "text in quotes, or a list of such" : nullptr;
 }
+const char* take(const toml::node& node, O::Numbers& numbers) {
+  if (const toml::array* list = node.as_array()) {
+    for (const toml::node& item : *list) numbers.push_back(item.value_or(double{NAN}));
+  }
+  return !numbers.empty() && std::ranges::all_of(numbers, [](double x) { return std::isfinite(x); })
+             ? nullptr
+             : "a list of numbers";
+}
 
 std::string spelled(const std::string& text) {
   std::string out = "\"";
@@ -57,6 +65,7 @@ std::string spelled(const std::string& text) {
   return out + "\"";
 }
 std::string spelled(const O::Text& text) { return spelled(text.value_or("")); }
+std::string spelled(const O::Numbers& numbers) { return fmt::format("[{}]", fmt::join(numbers, ", ")); }
 std::string spelled(const O::Paths& paths) {
   std::string out;
   for (const std::string& path : paths) out += (out.empty() ? "" : ", ") + spelled(path);

@@ -16,6 +16,7 @@ DataOptions data_options_of(const TrainOptions& o, int version) {
   const DataOptions usual;
   return {.data = o.data,
           .val = o.val,
+          .mix = o.mix,
           .val_fraction = o.val_fraction.value_or(usual.val_fraction),
           .split = o.split.value_or(""),
           .text_field = o.text_field.value_or(""),
@@ -156,8 +157,12 @@ Recipe make_recipe(const TrainOptions& o, std::optional<Model> resumed, bool gpu
   if (const std::string remark = family_named(model.family).remark(step.seq); !remark.empty()) notice("{}", remark);
 
   if (!o.data.empty()) recipe.loader = loader_for(recipe, {step.seq, model.vocab, seed, !o.no_shuffle.value_or(false)});
-  if (!recipe.validation.empty())
-    recipe.val_loader.emplace(recipe.validation, step.seq, model.vocab, recipe.val_tokens);
+  const std::vector<Source>& sources = recipe.validation.sources();
+  if (sources.empty() && !recipe.validation.empty())
+    recipe.val_loaders.emplace_back(recipe.validation, step.seq, model.vocab, recipe.val_tokens);
+  for (const Source& source : sources)
+    recipe.val_loaders.emplace_back(source.data, step.seq, model.vocab,
+                                    ceil_div(recipe.val_tokens, std::ssize(sources)));
   const int64_t epoch = recipe.loader ? recipe.loader->sequences_per_epoch() : 0;
   step.batch = choose_batch(o, step, situation, epoch);
   recipe.schedule = choose_schedule(o, step, situation, epoch);

@@ -16,9 +16,9 @@ struct Recipe {
   DataOptions data;
   std::optional<std::string> tokenizer_name;  // unless the model or the shards bring one
   Dataset train, validation;
-  int64_t val_tokens = 0;                // the most that a validation reads; 0 for all
-  std::optional<TrainLoader> loader;     // absent without data
-  std::optional<EvalLoader> val_loader;  // absent if nothing is held out
+  int64_t val_tokens = 0;               // the most that a validation reads; 0 for all
+  std::optional<TrainLoader> loader;    // absent without data
+  std::vector<EvalLoader> val_loaders;  // one for each source of a mixture; none if nothing is held out
   Schedule schedule;
   StepConfig step;
   Intervals every;

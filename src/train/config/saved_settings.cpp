@@ -8,7 +8,7 @@ namespace {
 constexpr std::string_view kFirstLine = "# The settings of an lmsmith run.";
 
 std::string absolute(const std::string& path) {
-  if (path == "-") return path;
+  if (path == "-" || path.starts_with("hf://")) return path;
   // Not `lexically_normal`, which would take link/.. for the folder that holds the link.
   fs::path whole;
   for (const fs::path& part : fs::absolute(path)) {

@@ -18,6 +18,7 @@ constexpr double kBelowOne = 0.999999;
 constexpr Setting kSettings[] = {
     {data, "--data DATA", &O::data, "files, folders or globs of text, records or token shards"},
     {data, "--val DATA", &O::val, "validation data (default: a share from across --data)"},
+    {data, "--mix W", &O::mix, "a weight for each argument of --data: its share of the tokens"},
     {data, "--val-fraction X", &O::val_fraction, "the share of --data to hold out (default: 0.05)", 0, kBelowOne},
     {data, "--split A/B/C", &O::split, "training, validation and test parts instead, such as 90/5/5"},
     {data, "--tokenizer TOKENIZER", &O::tokenizer, "bytes, gpt2, a tokenizer file or a model (default: bytes)"},
@@ -95,10 +96,14 @@ template <class T>
 bool has(const std::optional<T>& value) {
   return value.has_value();
 }
-bool has(const O::Paths& paths) { return !paths.empty(); }
+template <class T>
+bool has(const std::vector<T>& list) {
+  return !list.empty();
+}
 
-std::string show(std::string_view flag, const O::Paths& paths) {
-  return paths.empty() ? fmt::format("no {}", flag) : fmt::format("{} {}", flag, fmt::join(paths, " "));
+template <class T>
+std::string show(std::string_view flag, const std::vector<T>& list) {
+  return list.empty() ? fmt::format("no {}", flag) : fmt::format("{} {}", flag, fmt::join(list, " "));
 }
 std::string show(std::string_view flag, const O::Switch& on) {
   return fmt::format("{}{}", on.value_or(false) ? "" : "no ", flag);

@@ -22,7 +22,7 @@ struct Setting {
 
   Section section;
   std::string_view usage;  // "--steps N"
-  std::variant<O::Paths O::*, O::Text O::*, O::Count O::*, O::Number O::*, O::Switch O::*> field;
+  std::variant<O::Paths O::*, O::Text O::*, O::Count O::*, O::Number O::*, O::Switch O::*, O::Numbers O::*> field;
   std::string_view help;  // empty if it is hidden
   double least = 0;
   double most = 0x1p62;

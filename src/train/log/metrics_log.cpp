@@ -65,6 +65,9 @@ void MetricsLog::add(const StepMetrics& m) {
   if (m.initial_val_loss) line += R"(,"initial_val_loss":)" + number(*m.initial_val_loss);
   if (m.val_loss) line += R"(,"val_loss":)" + number(*m.val_loss);
   if (m.val_bpb) line += R"(,"val_bpb":)" + number(*m.val_bpb);
+  for (const char* before = R"(,"val_loss_by_source":{)"; const auto& [name, loss] : m.val_loss_by_source)
+    line += std::exchange(before, ",") + dump_json(name) + ":" + number(loss);
+  if (!m.val_loss_by_source.empty()) line += '}';
   metrics_.append(line + "}\n");
   if (events_) events_->add(m);
 }

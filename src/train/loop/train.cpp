@@ -96,7 +96,7 @@ class RecipeTrainer : public Trainer {
   }
 
   void validate(StepMetrics& metrics) override {
-    if (!recipe_.val_loader) return;
+    if (recipe_.val_loaders.empty()) return;
     const Stopwatch watch;
     ProgressBar bar("validate", 1);
     bool whole = true;
@@ -105,9 +105,17 @@ class RecipeTrainer : public Trainer {
       whole = os::StopSignals::request() == os::StopRequest::none || watch.seconds() < kLongestWaitToStop;
       return whole;
     };
-    const Score score =
-        ranks_.sum_of(score_text(device_.scorer(), *recipe_.val_loader, carries_on, ranks_.rank(), ranks_.count()));
+    Score score;
+    decltype(metrics.val_loss_by_source) by_source;
+    const std::vector<Source>& sources = recipe_.validation.sources();
+    for (size_t i = 0; i < recipe_.val_loaders.size(); ++i) {
+      const Score part = ranks_.sum_of(
+          score_text(device_.scorer(), recipe_.val_loaders[i], carries_on, ranks_.rank(), ranks_.count()));
+      score += part;
+      if (!sources.empty() && part.counted.tokens > 0) by_source.emplace_back(sources[i].name, part.loss());
+    }
     if (ranks_.sum_of(whole ? 0 : 1) > 0 || score.counted.tokens == 0) return;
+    metrics.val_loss_by_source = std::move(by_source);
     metrics.val_loss = score.loss();
     metrics.val_bpb = score.bits_per_byte();
   }

@@ -134,6 +134,7 @@ jinja::Text ChatRenderer::render(jinja::List messages, bool add_generation_promp
 
 void ChatRenderer::check_complete(const jinja::Text& text) const {
   std::vector<jinja::Origin> shown;
+  shown.reserve(text.spans.size());
   for (const jinja::Span& span : text.spans) shown.push_back(span.origin);
   std::ranges::sort(shown);
   for (const ChatPart& part : required_) {

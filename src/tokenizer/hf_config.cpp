@@ -72,7 +72,7 @@ Json read_model_config(const fs::path& folder) try {
 }
 
 // A token is named by its text, or by an object that holds it.
-const Json& content_of(const Json& token) { return token.is_object() ? json_member(token, "content") : token; }
+Json content_of(const Json& token) { return token.is_object() ? json_member(token, "content") : token; }
 
 // One id, a list of them or null. A negative one means none.
 std::vector<Token> ids_in(const Json& value, const fs::path& file) {
@@ -307,7 +307,7 @@ class FolderReader {
     Json single = Json::array({{{"Sequence", {{"id", "A"}, {"type_id", 0}}}}});
     Json tokens = Json::object();
     for (const std::string side : {"bos", "eos"}) {
-      const Json& content = content_of(setting(side + "_token"));
+      const Json content = content_of(setting(side + "_token"));
       for (const Json& token : root["added_tokens"]) {
         if (setting("add_" + side + "_token") != true || token.at("content") != content) continue;
         single.insert(side == "bos" ? single.begin() : single.end(),

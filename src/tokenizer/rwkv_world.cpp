@@ -40,7 +40,7 @@ Tokenizer parse_world_vocabulary(std::string_view bytes, const std::string& name
     const size_t first = line.find(' ');
     const size_t last = line.rfind(' ');
     uint32_t id = 0;
-    const bool has_id = first < last && std::from_chars(line.data(), &line[first], id).ptr == &line[first];
+    const bool has_id = first < last && std::from_chars(line.begin(), &line[first], id).ptr == &line[first];
     const std::optional<std::string> token =
         has_id ? python_literal(line.substr(first + 1, last - first - 1)) : std::nullopt;
     if (!token || line.substr(last + 1) != std::to_string(token->size()))

@@ -256,7 +256,8 @@ class Parser {
       Node one = make(binary, std::move(name), nodes(std::move(left), Node(right)));
       left = std::move(right);
       if (negated) one = make(unary, "not", nodes(std::move(one)));
-      all = all ? make(binary, "and", nodes(std::move(*all), std::move(one))) : std::move(one);
+      if (all) one = make(binary, "and", nodes(std::move(*all), std::move(one)));
+      all = std::move(one);
     }
     return all ? std::move(*all) : std::move(left);
   }

@@ -43,7 +43,7 @@ class Renderer {
   Renderer(const Renderer&) = delete;
   Renderer& operator=(const Renderer&) = delete;
   ~Renderer() {
-    for (const Value& name_space : namespaces_) name_space.attributes().clear();  // they may hold each other
+    for (const auto& [owner, attributes] : namespaces_) attributes->clear();  // they may hold each other
   }
 
   Text render(const Node& root) {
@@ -279,12 +279,14 @@ class Renderer {
     }
     for (const auto& [key, value] : arguments.named) set_entry(entries, Value::of(key), value);
     if (name == "dict") return Value::of(std::move(entries));
-    return namespaces_.emplace_back(Value::of(std::move(entries), Value::Kind::name_space));
+    Value name_space = Value::of(std::move(entries), Value::Kind::name_space);
+    namespaces_.emplace_back(name_space, &name_space.attributes());
+    return name_space;
   }
 
   std::time_t now_;
   std::vector<Scope> scopes_;
-  List namespaces_;
+  std::vector<std::pair<Value, Dict*>> namespaces_;
   int depth_ = 0;
   int line_ = 1;
 };

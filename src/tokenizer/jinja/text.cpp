@@ -19,7 +19,9 @@ Budget::Budget(size_t max_text_bytes, int64_t steps) : max_text_bytes_(max_text_
 Budget::~Budget() { active_budget = nullptr; }
 
 void Budget::spend_steps(int64_t steps) {
-  if (active_budget != nullptr && (active_budget->steps_ -= steps) < 0) refuse("it takes more steps than the limit");
+  if (active_budget == nullptr) return;
+  active_budget->steps_ -= steps;
+  if (active_budget->steps_ < 0) refuse("it takes more steps than the limit");
 }
 
 void Budget::spend_bytes(size_t bytes) { spend_steps(static_cast<int64_t>(bytes / 16) + 1); }

@@ -26,7 +26,7 @@ void print_ids(const fs::path& path, const DataOptions& options, const Tokenizer
       if (text.size() > 65536) print_result(std::exchange(text, {}));
     }
   };
-  const Tally tally = encode_files({&file, 1}, options, tokenizer, print, Layout::bare).tally;
+  const Tally tally = encode_files({&file, 1}, options, tokenizer, print, DocumentLayout::bare).tally;
   print_result(text + (json ? "]}\n" : "\n"));
   warn_of_lacking_bytes(tokenizer, tally.lacking_bytes);
 }

@@ -31,7 +31,7 @@ struct Header {
 constexpr int64_t kHeaderBytes = sizeof(Header);
 
 uint64_t key_of(std::span<const DataFile> files, const DataOptions& options, const Tokenizer& tokenizer,
-                Layout layout) {
+                DocumentLayout layout) {
   uint64_t key = hash_bytes(
       fmt::format("{} {} {} {} {} {} {}", kFormatVersion, options.version, options.raw, options.allow_special,
                   options.special_as_text, static_cast<int>(layout), options.text_field),
@@ -63,7 +63,7 @@ std::optional<CachedTokens> read_entry(const fs::path& path, uint64_t stamp, siz
 }
 
 void write_entry(const fs::path& path, uint64_t stamp, std::span<const DataFile> files, const DataOptions& options,
-                 const Tokenizer& tokenizer, Layout layout) {
+                 const Tokenizer& tokenizer, DocumentLayout layout) {
   Header header{stamp, tokenizer.size() <= 256 ? 1 : 2};
   if (tokenizer.size() > 65536) header.width = 4;
   AtomicFile file(path, kPrivate);
@@ -135,7 +135,7 @@ fs::path lock_entry(const std::string& entry, std::optional<RandomAccessFile>& l
 }  // namespace
 
 CachedTokens encode_through_cache(std::span<const DataFile> files, const DataOptions& options,
-                                  const Tokenizer& tokenizer, Layout layout) {
+                                  const Tokenizer& tokenizer, DocumentLayout layout) {
   const bool piped = std::ranges::any_of(files, [](const DataFile& file) { return file.pipe != nullptr; });
   const uint64_t stamp = piped ? 0 : stamp_of(files);
   const std::string entry = piped ? fmt::format("pipe-{}.tokens", os::process_id())

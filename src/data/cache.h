@@ -16,7 +16,7 @@ struct CachedTokens {
 // An entry serves until one of its files, the tokenizer or an option changes. Only the user can read it. Pipes are not
 // kept.
 CachedTokens encode_through_cache(std::span<const DataFile> files, const DataOptions& options,
-                                  const Tokenizer& tokenizer, Layout layout);
+                                  const Tokenizer& tokenizer, DocumentLayout layout);
 
 // Of all the shard's tokens. It is worked out once for as long as the file stays unchanged.
 uint64_t cached_checksum(const Shard& shard);

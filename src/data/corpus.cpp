@@ -23,7 +23,9 @@ DataFiles validation_or_all(const DataFiles& files) {
   return validation.empty() ? files : validation;
 }
 
-Dataset slice(const Dataset& data, int64_t begin, int64_t end) { return select(data, std::array{Range{begin, end}}); }
+Dataset slice(const Dataset& data, int64_t begin, int64_t end) {
+  return select(data, std::array{UnitRange{begin, end}});
+}
 
 // Opens parts of a corpus, and keeps the tokenizer that they call for.
 class Opener {
@@ -43,8 +45,9 @@ class Opener {
         file_ends_.push_back(before + shards.emplace_back((file++)->path).size());
         continue;
       }
-      auto [shard, encoded] = encode_through_cache({file, next_shard}, options_, tokenizer_,
-                                                   shards.empty() ? Layout::documents : Layout::continued);
+      auto [shard, encoded] =
+          encode_through_cache({file, next_shard}, options_, tokenizer_,
+                               shards.empty() ? DocumentLayout::documents : DocumentLayout::continued);
       if (shard.size() == 0) refuse("{} holds no text; give data with some text in it", file->path.string());
       shards.push_back(std::move(shard));
       for (const int64_t end : encoded.file_ends) file_ends_.push_back(before + end);

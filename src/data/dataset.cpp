@@ -160,11 +160,11 @@ Dataset mixture_of(std::vector<Source> sources) {
 
 int64_t units_of(const Dataset& data) { return data.examples() > 0 ? data.examples() : data.tokens(); }
 
-Dataset select(const Dataset& data, std::span<const Range> units, bool is_sample) {
+Dataset select(const Dataset& data, std::span<const UnitRange> units, bool is_sample) {
   const DatasetState& whole = data.state();
   DatasetState state{
       .shards = whole.shards, .tokenizer = whole.tokenizer, .version = whole.version, .is_sample = is_sample};
-  for (Range range : units) {
+  for (UnitRange range : units) {
     if (range.begin == range.end) continue;
     if (data.examples() > 0) {
       const auto examples = std::span(whole.examples).subspan(range.begin, range.end - range.begin);

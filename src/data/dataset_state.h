@@ -22,7 +22,7 @@ struct Example {
   int32_t prompt_length;  // the tokens before the first that counts
 };
 
-struct Range {
+struct UnitRange {
   int64_t begin;
   int64_t end;
 };
@@ -56,7 +56,7 @@ Dataset mixture_of(std::vector<Source> sources);
 
 // A dataset is divided between examples if it has them, and else between any two tokens.
 int64_t units_of(const Dataset& data);
-Dataset select(const Dataset& data, std::span<const Range> units, bool is_sample = false);
+Dataset select(const Dataset& data, std::span<const UnitRange> units, bool is_sample = false);
 
 // Refuses an id of `vocab` or more now, if the data is small enough to read in a moment.
 void check_ids_if_small(const Dataset& data, int64_t vocab);

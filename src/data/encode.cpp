@@ -47,7 +47,7 @@ struct Job {
   const DataOptions& options;
   const Tokenizer& tokenizer;
   const TokenSink& sink;
-  Layout layout;
+  DocumentLayout layout;
   std::optional<Token> boundary;
   std::optional<Token> closing;  // of the document before, where the tokenizer has a token for each end of a text
   bool omits_first_boundary = false;
@@ -69,7 +69,7 @@ class EncodingWorker : public BlockWorker {
       for (Token& id : ids_) {
         tally_.bytes += job_.tokenizer.text_length(id);
         tally_.documents += static_cast<int64_t>(id == job_.boundary);
-        if (id == job_.boundary && job_.layout == Layout::marked) id |= kExampleStartMark;
+        if (id == job_.boundary && job_.layout == DocumentLayout::marked) id |= kExampleStartMark;
       }
       return;
     }
@@ -122,7 +122,7 @@ class EncodingWorker : public BlockWorker {
     // A chat that is already laid out brings its own begin-of-text token.
     if (job_.options.version > 1 && ids_.size() > start + 1 && ids_[start + 1] == job_.tokenizer.begin_of_text())
       ids_.erase(ids_.begin() + static_cast<int64_t>(start));
-    if (job_.layout == Layout::marked) ids_[start] |= kExampleStartMark;
+    if (job_.layout == DocumentLayout::marked) ids_[start] |= kExampleStartMark;
   }
 
   void add(const Record& record) {
@@ -180,12 +180,12 @@ Tally& Tally::operator+=(const Tally& other) {
 }
 
 Encoded encode_files(std::span<const DataFile> files, const DataOptions& options, const Tokenizer& tokenizer,
-                     const TokenSink& sink, Layout layout) {
+                     const TokenSink& sink, DocumentLayout layout) {
   Job job{options, tokenizer, sink, layout};
-  if (layout != Layout::bare) {
+  if (layout != DocumentLayout::bare) {
     job.boundary = document_boundary(tokenizer, options);
     if (options.version > 1 && tokenizer.after_text() != job.boundary) job.closing = tokenizer.after_text();
-    job.omits_first_boundary = job.boundary && !has_own_boundary(tokenizer) && layout != Layout::continued;
+    job.omits_first_boundary = job.boundary && !has_own_boundary(tokenizer) && layout != DocumentLayout::continued;
     if (options.version > 1 && !options.allow_special && !options.special_as_text)
       job.markers = turn_markers(tokenizer);
   }

@@ -27,7 +27,7 @@ struct Tally {
 // with others.
 using TokenSink = std::function<void(std::span<const Token> tokens, bool of_examples)>;
 
-enum class Layout : uint8_t {
+enum class DocumentLayout : uint8_t {
   bare,       // the text's ids, and nothing else
   documents,  // with boundaries
   continued,  // the same, for tokens that will follow others
@@ -40,7 +40,7 @@ struct Encoded {
 };
 
 Encoded encode_files(std::span<const DataFile> files, const DataOptions& options, const Tokenizer& tokenizer,
-                     const TokenSink& sink, Layout layout = Layout::documents);
+                     const TokenSink& sink, DocumentLayout layout = DocumentLayout::documents);
 
 // Each document follows the tokenizer's `begin_of_text`, or else its `end_of_text`. Where it has neither, the marker
 // that ends its answers stands between documents, so that a single text stays exactly its bytes.

@@ -56,7 +56,7 @@ void inspect(const DataOptions& options, const Tokenizer& tokenizer, int64_t lim
     }
   };
   try {
-    encode_files(files, options, ready_to_encode(files, tokenizer), collect, Layout::marked);
+    encode_files(files, options, ready_to_encode(files, tokenizer), collect, DocumentLayout::marked);
   } catch (const SeenEnough&) {
     return;
   }

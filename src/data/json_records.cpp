@@ -183,19 +183,19 @@ class JsonItems : public Layer {
 
 }  // namespace
 
-Fields::Fields(OrderedJson object, std::string where, std::string keys)
+RecordFields::RecordFields(OrderedJson object, std::string where, std::string keys)
     : object_(std::move(object)), where_(std::move(where)), keys_(std::move(keys)) {
   if (!object_.is_object()) refuse("{} is {}, not a JSON object; mend or remove it", where_, kind_of(object_));
 }
 
-std::string Fields::keys() const {
+std::string RecordFields::keys() const {
   if (!keys_.empty()) return keys_;
   std::string keys;
   for (const auto& [key, value] : object_.get_ref<const OrderedJson::object_t&>()) list_key(keys, key);
   return keys.empty() ? "none" : keys;
 }
 
-const OrderedJson* Fields::find(std::string_view key) const {
+const OrderedJson* RecordFields::find(std::string_view key) const {
   const OrderedJson* found = nullptr;
   for (const auto& [name, value] : object_.get_ref<const OrderedJson::object_t&>()) {
     if (name == key) return &value;
@@ -204,39 +204,39 @@ const OrderedJson* Fields::find(std::string_view key) const {
   return found;
 }
 
-const OrderedJson& Fields::peek(std::string_view key) const {
+const OrderedJson& RecordFields::peek(std::string_view key) const {
   static const OrderedJson missing;
   const OrderedJson* found = find(key);
   return found != nullptr ? *found : missing;
 }
 
-bool Fields::has_content(std::string_view key) const { return !is_blank(peek(key)); }
+bool RecordFields::has_content(std::string_view key) const { return !is_blank(peek(key)); }
 
-OrderedJson Fields::take(std::string_view key) {
+OrderedJson RecordFields::take(std::string_view key) {
   auto* found = const_cast<OrderedJson*>(find(key));
   return found != nullptr ? std::exchange(*found, nullptr) : nullptr;
 }
 
-void Fields::require(std::string_view key, const OrderedJson& like) const {
+void RecordFields::require(std::string_view key, const OrderedJson& like) const {
   const OrderedJson* found = find(key);
   if (found == nullptr) refuse("{} has no field \"{}\" (its keys: {}); mend or remove it", where_, key, keys());
   if (found->type() != like.type())
     refuse("{}: \"{}\" is {}, not {}; mend or remove it", where_, key, kind_of(*found), kind_of(like));
 }
 
-std::string Fields::take_string(std::string_view key) {
+std::string RecordFields::take_string(std::string_view key) {
   if (!peek(key).is_string()) require(key, "");
   return std::move(take(key).get_ref<std::string&>());
 }
 
-OrderedJson Fields::take_nested(std::string_view key, const OrderedJson& like) {
+OrderedJson RecordFields::take_nested(std::string_view key, const OrderedJson& like) {
   if (auto* found = const_cast<OrderedJson*>(find(key)); found != nullptr && found->is_string())
     *found = parse_value(found->get_ref<std::string&>(), {}, fmt::format("{}, \"{}\"", where_, key)).first;
   require(key, like);
   return take(key);
 }
 
-OrderedJson Fields::take_rest() {
+OrderedJson RecordFields::take_rest() {
   OrderedJson rest = OrderedJson::object();
   for (auto& [key, value] : object_.get_ref<OrderedJson::object_t&>()) {
     if (!is_blank(value)) rest[key] = std::exchange(value, nullptr);
@@ -244,7 +244,7 @@ OrderedJson Fields::take_rest() {
   return rest;
 }
 
-void for_each_object(const Block& block, const KeyFilter& wanted, const std::function<void(Fields&)>& visit) {
+void for_each_object(const Block& block, const KeyFilter& wanted, const std::function<void(RecordFields&)>& visit) {
   std::string_view rest = block.bytes;
   for (int64_t number = block.first_line; !rest.empty(); ++number) {
     const std::string_view line = rest.substr(0, rest.find('\n'));
@@ -253,7 +253,7 @@ void for_each_object(const Block& block, const KeyFilter& wanted, const std::fun
     std::string where = fmt::format("{} {} {}", block.source, unit_of(block.content), number);
     if (trimmed_left(line).starts_with('[')) refuse("{} is a list, not a JSON object; mend or remove it", where);
     auto [object, keys] = parse_value(line, wanted, where);
-    Fields fields(std::move(object), std::move(where), std::move(keys));
+    RecordFields fields(std::move(object), std::move(where), std::move(keys));
     visit(fields);
   }
 }

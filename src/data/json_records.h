@@ -18,10 +18,10 @@ using KeyFilter = std::function<bool(std::string_view key)>;
 
 // An object whose fields are taken out as they are read, so that the reader can answer for those that are left. A null
 // stands for a missing field, as it does in tables. Where no key is spelled as asked, any letter case will do.
-class Fields {
+class RecordFields {
  public:
   // `where` is its place, such as "a.jsonl line 3". `keys` lists them for messages, the unread ones included.
-  Fields(OrderedJson object, std::string where, std::string keys = {});
+  RecordFields(OrderedJson object, std::string where, std::string keys = {});
 
   const std::string& where() const { return where_; }
   std::string keys() const;
@@ -50,6 +50,6 @@ class Fields {
 };
 
 // Calls `visit` with the object on each line that is not blank. Only the fields that are `wanted` are kept.
-void for_each_object(const Block& block, const KeyFilter& wanted, const std::function<void(Fields&)>& visit);
+void for_each_object(const Block& block, const KeyFilter& wanted, const std::function<void(RecordFields&)>& visit);
 
 }  // namespace lmsmith

@@ -76,7 +76,7 @@ std::vector<ChoiceItem> read_lines(const StreamPtr& stream, const Tokenizer& tok
   BlockReader reader(stream, Content::json_lines, tokenizer);
   for (Block block; reader.next(block);) {
     const auto wanted = [](std::string_view key) { return key == "ctx" || key == "endings" || key == "label"; };
-    for_each_object(block, wanted, [&](Fields& fields) {
+    for_each_object(block, wanted, [&](RecordFields& fields) {
       ChoiceItem item;
       if (const auto begin = tokenizer.begin_of_text()) item.context.push_back(*begin);
       encoder.encode(fields.take_string("ctx"), Special::as_text, item.context);

@@ -47,10 +47,10 @@ class ShardWriter {
 
   // The total is known only at the end, so that is when tokens are held out. The rest close up in place.
   void divide(const Division& division, ShardWriter& validation) {
-    for (const Range& range : division.validation) copy(range, validation);
+    for (const UnitRange& range : division.validation) copy(range, validation);
     tokens_ = division.train[0].end;
     file_.reset();
-    for (const Range& range : std::span(division.train).subspan(1)) copy(range, *this);
+    for (const UnitRange& range : std::span(division.train).subspan(1)) copy(range, *this);
   }
 
   // Gives each shard its header and its final length.
@@ -87,7 +87,7 @@ class ShardWriter {
     }
   }
 
-  void copy(Range range, ShardWriter& to) {
+  void copy(UnitRange range, ShardWriter& to) {
     for (int64_t at = range.begin; at < range.end; at += std::ssize(bytes_) / width_) {
       bytes_.resize(std::min(std::min(kCopyTokens, range.end - at) * width_, room_after(at)));
       RandomAccessFile(path_of(at / shard_tokens_)).read_at(offset_of(at), bytes_.data(), std::ssize(bytes_));

@@ -42,19 +42,19 @@ const Role kRoles[] = {
 bool is_among(Names names, std::string_view name) { return std::ranges::find(names, name) != names.end(); }
 
 // The first of the keys that has content, or else the first that is there, or else the first.
-std::string_view key_among(const Fields& fields, Names keys) {
+std::string_view key_among(const RecordFields& fields, Names keys) {
   const auto* key = std::ranges::find_if(keys, [&](auto name) { return fields.has_content(name); });
   if (key == keys.end()) key = std::ranges::find_if(keys, [&](auto name) { return fields.has(name); });
   return key == keys.end() ? *keys.begin() : *key;
 }
 
-std::string take_optional(Fields& fields, Names keys) {
+std::string take_optional(RecordFields& fields, Names keys) {
   const std::string_view key = key_among(fields, keys);
   return fields.has_content(key) ? fields.take_string(key) : "";
 }
 
 // A table's cell spells a list out.
-bool holds_list(const Fields& fields, std::string_view key) {
+bool holds_list(const RecordFields& fields, std::string_view key) {
   const OrderedJson& value = fields.peek(key);
   return value.is_string() ? value.get_ref<const std::string&>().starts_with("[{") : value.is_array() && !value.empty();
 }
@@ -64,7 +64,7 @@ std::string spelling_of(const OrderedJson& value) {
 }
 
 // Empty if the field is.
-std::optional<bool> take_weight(Fields& fields, std::string_view key) {
+std::optional<bool> take_weight(RecordFields& fields, std::string_view key) {
   if (!fields.has_content(key)) return std::nullopt;
   const std::string weight = spelling_of(fields.take(key));
   if (is_among({"0", "0.0", "false"}, weight)) return false;
@@ -74,7 +74,7 @@ std::optional<bool> take_weight(Fields& fields, std::string_view key) {
 }
 
 // Any other label is a category, which says nothing of what to learn.
-bool take_label(Fields& record) {
+bool take_label(RecordFields& record) {
   const std::string_view key = key_among(record, kLabelKeys);
   const std::string label = spelling_of(record.take(key));
   if (label == "0" || label == "0.0")
@@ -83,12 +83,12 @@ bool take_label(Fields& record) {
   return label != "false";
 }
 
-std::string take_content(Fields& message, std::string_view key) {
+std::string take_content(RecordFields& message, std::string_view key) {
   if (!message.peek(key).is_array()) return message.take_string(key);
   std::string text;
   for (OrderedJson& entry : message.take(key)) {
-    Fields part(entry.is_string() ? OrderedJson{{"text", entry}} : std::move(entry),
-                "a content part of " + message.where());
+    RecordFields part(entry.is_string() ? OrderedJson{{"text", entry}} : std::move(entry),
+                      "a content part of " + message.where());
     if (const std::string type = take_optional(part, {"type"});
         !is_among({"", "text", "input_text", "output_text"}, type))
       refuse("{} has the type \"{}\", and only text can be trained on; remove the record", part.where(), type);
@@ -104,7 +104,7 @@ OrderedJson as_functions(const OrderedJson& functions) {
   return list;
 }
 
-ChatMessage take_message(Fields& fields) {
+ChatMessage take_message(RecordFields& fields) {
   const std::string given_role = lower_case(trimmed(fields.take_string(key_among(fields, {"role", "from"}))));
   const Role* role = std::ranges::find_if(kRoles, [&](const Role& r) { return is_among(r.aliases, given_role); });
   if (role == std::end(kRoles))
@@ -142,7 +142,7 @@ ChatMessage take_message(Fields& fields) {
 
 class RecordReader {
  public:
-  RecordReader(Fields& fields, const DataOptions& options) : fields_(fields), options_(options) {}
+  RecordReader(RecordFields& fields, const DataOptions& options) : fields_(fields), options_(options) {}
 
   Record read() {
     record_.where = fields_.where();
@@ -189,7 +189,7 @@ class RecordReader {
     if (!options_.text_field.empty() && options_.text_field != "text") return read_document(options_.text_field);
     if (fields_.has("text")) return read_document("text");
     if (!fields_.has("messages")) return read_completion();
-    for_each_message("messages", [&](Fields& message) {
+    for_each_message("messages", [&](RecordFields& message) {
       add({message.take_string("role"), message.take_string("content")});
     });
   }
@@ -266,16 +266,16 @@ class RecordReader {
            std::ranges::any_of(record_.messages, has_it, &ChatMessage::content);
   }
 
-  void for_each_message(std::string_view key, const std::function<void(Fields&)>& visit) {
+  void for_each_message(std::string_view key, const std::function<void(RecordFields&)>& visit) {
     record_.kind = Record::Kind::conversation;
     for (OrderedJson& entry : fields_.take_list(key)) {
-      Fields message(std::move(entry), fmt::format("{}, message {}", record_.where, record_.messages.size() + 1));
+      RecordFields message(std::move(entry), fmt::format("{}, message {}", record_.where, record_.messages.size() + 1));
       visit(message);
     }
   }
 
   void add_messages(std::string_view key) {
-    for_each_message(key, [&](Fields& message) { add(take_message(message)); });
+    for_each_message(key, [&](RecordFields& message) { add(take_message(message)); });
   }
 
   // A list of messages, or the text of one.
@@ -288,7 +288,7 @@ class RecordReader {
     record_.messages.push_back(std::move(message));
   }
 
-  Fields& fields_;
+  RecordFields& fields_;
   const DataOptions& options_;
   Record record_;
 };
@@ -300,7 +300,7 @@ void for_each_record(const Block& block, const DataOptions& options, const std::
     if (options.version > 1) return is_record_field(key, options);
     return key == options.text_field || is_among({"text", "messages", "prompt", "completion"}, key);
   };
-  for_each_object(block, wanted, [&](Fields& fields) { visit(RecordReader(fields, options).read()); });
+  for_each_object(block, wanted, [&](RecordFields& fields) { visit(RecordReader(fields, options).read()); });
 }
 
 bool is_record_field(std::string_view name, const DataOptions& options) {

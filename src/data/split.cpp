@@ -38,7 +38,7 @@ std::vector<int64_t> ends_in_units(const Dataset& data, std::span<const int64_t>
 }
 
 // The stretch, moved a little so that it starts and ends between documents, if it can do that before `limit`.
-Range on_boundaries(const Dataset& data, Range stretch, int64_t limit, Token boundary) {
+UnitRange on_boundaries(const Dataset& data, UnitRange stretch, int64_t limit, Token boundary) {
   const int64_t length = stretch.end - stretch.begin;
   std::vector<Token> ids(std::min(2 * length, limit - stretch.begin));
   data.read(stretch.begin, ids, INT32_MAX);
@@ -74,14 +74,14 @@ Division hold_out(const Dataset& data, std::span<const int64_t> file_ends, doubl
   Division division;
   int64_t held = 0;
   int64_t trained_from = 0;
-  const auto take_from = [&](Range piece) {
+  const auto take_from = [&](UnitRange piece) {
     const int64_t size = piece.end - piece.begin;
     const int64_t owed = std::llround(share * static_cast<double>(piece.end)) - held;
     const int64_t length = std::min({owed, share_of(size, (1 + share) / 2), size - 1});
     if (length < 1 || (owed < wanted / stretches / 2 && piece.end < total)) return;
     // Not at a fixed place, which could fall in step with a pattern in the data.
     const auto offset = static_cast<int64_t>(hash_bytes(std::to_string(piece.begin)) % (size - length + 1));
-    Range stretch{piece.begin + offset, piece.begin + offset + length};
+    UnitRange stretch{piece.begin + offset, piece.begin + offset + length};
     if (boundary && data.examples() == 0 && piece.end < total)
       stretch = on_boundaries(data, stretch, piece.end, *boundary);
     division.train.push_back({std::exchange(trained_from, stretch.end), stretch.begin});

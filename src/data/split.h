@@ -15,7 +15,7 @@ void check_val_fraction(double fraction);
 int64_t share_of(int64_t count, double fraction);
 
 struct Division {
-  std::vector<Range> train, validation;  // in the order of the data
+  std::vector<UnitRange> train, validation;  // in the order of the data
 };
 
 // Holds out `fraction` of the data, rounded down and capped, in stretches from all over it. Every file keeps a good

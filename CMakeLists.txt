@@ -10,17 +10,17 @@ set(LMSMITH_SANITIZE "" CACHE STRING "Sanitizers for host code, such as address,
 
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 include(Compiler)
-include(Rooms)
+include(Components)
 include(Cuda)
 
-# In order of dependency: a room may use only those before it.
-set(rooms core platform io ir ops passes runtime models optim hub tokenizer data formats dist backends infer train compat
+# In order of dependency: a component may use only those before it.
+set(components core platform io ir ops passes runtime models optim hub tokenizer data formats dist backends infer train compat
           api)
 if(PROJECT_IS_TOP_LEVEL) # a project that fetches this one wants only the library
-  list(APPEND rooms report cli)
+  list(APPEND components report cli)
 endif()
-foreach(room ${rooms})
-  add_subdirectory(src/${room})
+foreach(component ${components})
+  add_subdirectory(src/${component})
 endforeach()
 
 if(LMSMITH_TESTS)

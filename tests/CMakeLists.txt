@@ -5,7 +5,7 @@ add_library(lmsmith_test_support INTERFACE)
 target_include_directories(lmsmith_test_support INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(lmsmith_test_support INTERFACE lmsmith_io GTest::gmock_main)
 
-# lmsmith_tests(<name> USES <room>...): one program, build/tests/<name>_tests, from the folder's *.cpp.
+# lmsmith_tests(<name> USES <component>...): one program, build/tests/<name>_tests, from the folder's *.cpp.
 function(lmsmith_tests name)
   cmake_parse_arguments(arg "" "" "USES" ${ARGN})
   file(GLOB sources CONFIGURE_DEPENDS *.cpp)

@@ -1,4 +1,4 @@
-# One shared library with every room inside it, so that its users need none of our dependencies' headers.
+# One shared library with every component inside it, so that its users need none of our dependencies' headers.
 add_library(lmsmith_library SHARED lmsmith.cpp model.cpp)
 add_library(lmsmith::lmsmith ALIAS lmsmith_library)
 add_dependencies(lmsmith_library lmsmith_modules)

@@ -1,7 +1,7 @@
 add_subdirectory(cuda_target)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp reference/*.cpp conformance/*.cpp)
-lmsmith_room(backends USES cuda_target dist models optim SOURCES ${sources})
+lmsmith_component(backends USES cuda_target dist models optim SOURCES ${sources})
 target_include_directories(lmsmith_backends PUBLIC ${PROJECT_SOURCE_DIR}/include)
 if(LMSMITH_HAVE_CUDA)
   list(JOIN CMAKE_CUDA_ARCHITECTURES "," architectures)

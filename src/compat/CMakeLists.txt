@@ -1,2 +1,2 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-lmsmith_room(compat USES train SOURCES ${sources})
+lmsmith_component(compat USES train SOURCES ${sources})

@@ -1,4 +1,4 @@
-lmsmith_room(hub USES io)
+lmsmith_component(hub USES io)
 
 # The interface of OpenSSL 1.1 brings in the two hashes alone, where the newer one would bring in the whole library.
 find_library(LMSMITH_CRYPTO NAMES libcrypto.a crypto REQUIRED) # Debian: libssl-dev

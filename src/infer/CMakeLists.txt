@@ -1,1 +1,1 @@
-lmsmith_room(infer USES backends data models tokenizer)
+lmsmith_component(infer USES backends data models tokenizer)

@@ -1,1 +1,1 @@
-lmsmith_room(ir USES platform)
+lmsmith_component(ir USES platform)

@@ -1,5 +1,5 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-lmsmith_room(models USES ops io SOURCES ${sources})
+lmsmith_component(models USES ops io SOURCES ${sources})
 set_source_files_properties(${sources} PROPERTIES UNITY_GROUP UnifiedSource_models) # its folders are small
 
 # Each folder NAME is a family, and defines `Family NAME_family()`.

@@ -1,1 +1,1 @@
-lmsmith_room(optim USES runtime)
+lmsmith_component(optim USES runtime)

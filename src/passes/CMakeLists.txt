@@ -1,1 +1,1 @@
-lmsmith_room(passes USES ops)
+lmsmith_component(passes USES ops)

@@ -9,4 +9,4 @@ file(CONFIGURE OUTPUT page_template.cpp @ONLY CONTENT [[
 constinit const std::string_view lmsmith::kPageTemplate = R"page(@page@)page";
 ]])
 
-lmsmith_room(report USES io SOURCES page.cpp run_log.cpp ${CMAKE_CURRENT_BINARY_DIR}/page_template.cpp)
+lmsmith_component(report USES io SOURCES page.cpp run_log.cpp ${CMAKE_CURRENT_BINARY_DIR}/page_template.cpp)

@@ -1,1 +1,1 @@
-lmsmith_room(runtime USES io passes)
+lmsmith_component(runtime USES io passes)

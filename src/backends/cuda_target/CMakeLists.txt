@@ -1,1 +1,1 @@
-lmsmith_room(cuda_target USES runtime)
+lmsmith_component(cuda_target USES runtime)

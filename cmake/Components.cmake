@@ -1,4 +1,4 @@
-# A room is a folder of src/ with one job. It sees its own headers and those of the rooms it uses, and no others, so an
+# A component is a folder of src/ with one job. It sees its own headers and those of the components it uses, and no others, so an
 # include that goes against the architecture fails to build.
 
 set(LMSMITH_MODULE_DIR ${PROJECT_BINARY_DIR}/modules)
@@ -6,7 +6,7 @@ set(LMSMITH_MODULE_DIR ${PROJECT_BINARY_DIR}/modules)
 # Makes `#include "<folder under src>/x.h"` work for the target and its users.
 function(lmsmith_expose_headers target)
   file(RELATIVE_PATH folder ${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_SOURCE_DIR})
-  set(root ${CMAKE_BINARY_DIR}/rooms/${target})
+  set(root ${CMAKE_BINARY_DIR}/headers/${target})
   cmake_path(GET folder PARENT_PATH parent)
   file(MAKE_DIRECTORY ${root}/${parent})
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${root}/${folder} SYMBOLIC)
@@ -28,8 +28,8 @@ function(lmsmith_compile_by_folder target)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ${LMSMITH_UNITY} UNITY_BUILD_MODE GROUP)
 endfunction()
 
-# lmsmith_room(<name> [USES <room>...] [SOURCES <file>...]); the sources default to the folder's *.cpp.
-function(lmsmith_room name)
+# lmsmith_component(<name> [USES <component>...] [SOURCES <file>...]); the sources default to the folder's *.cpp.
+function(lmsmith_component name)
   cmake_parse_arguments(arg "" "" "USES;SOURCES" ${ARGN})
   if(NOT arg_SOURCES)
     file(GLOB arg_SOURCES CONFIGURE_DEPENDS *.cpp)
@@ -41,7 +41,7 @@ function(lmsmith_room name)
   target_link_libraries(lmsmith_${name} PUBLIC ${arg_USES})
 endfunction()
 
-# lmsmith_module(<name> USES <room>... SOURCES <file>...): a library that the program opens on first use, so that it
+# lmsmith_module(<name> USES <component>... SOURCES <file>...): a library that the program opens on first use, so that it
 # starts whether or not the module's own dependencies are installed.
 function(lmsmith_module name)
   cmake_parse_arguments(arg "" "" "USES;SOURCES" ${ARGN})

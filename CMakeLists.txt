@@ -14,8 +14,8 @@ include(Components)
 include(Cuda)
 
 # In order of dependency: a component may use only those before it.
-set(components core platform io ir ops passes runtime models optim hub tokenizer data formats dist backends infer train compat
-          api)
+set(components core platform io ir ops passes runtime models optim hub tokenizer data formats dist backends
+               infer train compat api)
 if(PROJECT_IS_TOP_LEVEL) # a project that fetches this one wants only the library
   list(APPEND components report cli)
 endif()

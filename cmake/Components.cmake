@@ -1,5 +1,5 @@
-# A component is a folder of src/ with one job. It sees its own headers and those of the components it uses, and no others, so an
-# include that goes against the architecture fails to build.
+# A component is a folder of src/ with one job. It sees its own headers and those of the components that it uses, and
+# no others, so an include that goes against the architecture fails to build.
 
 set(LMSMITH_MODULE_DIR ${PROJECT_BINARY_DIR}/modules)
 

@@ -62,7 +62,8 @@ std::vector<Mention> mentions_in(const fs::path& path) {
   const std::string text = lower_case(fs::absolute(path).lexically_normal().native());
   for (const std::string_view word : words_of(text)) {
     const Keyword* keyword = std::ranges::find(kKeywords, word, &Keyword::word);
-    if (keyword != std::end(kKeywords)) mentions.insert(mentions.begin(), {*keyword, {text.data(), word.data()}});
+    if (keyword != std::end(kKeywords))
+      mentions.insert(mentions.begin(), {*keyword, text.substr(0, word.begin() - text.data())});
   }
   return mentions;
 }

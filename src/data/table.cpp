@@ -100,6 +100,7 @@ std::optional<TableHeader> find_header(std::string_view head, std::string_view s
     for (const Row& row : parser.take_rows()) {
       if (first && row.number >= first->row.number) break;
       std::vector<std::string> names;
+      names.reserve(row.cells.size());
       for (const std::string& cell : row.cells) names.emplace_back(trimmed(cell));
       if (fullest_above < std::max<int64_t>(row.filled(), 2) && names_a_record(names, options))
         first = {separator, row, std::move(names)};

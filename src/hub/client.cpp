@@ -193,7 +193,8 @@ std::map<std::string, int64_t> Client::list(FileAddress address) {
   std::string body;
   const BodySink append = [&](int64_t offset, std::string_view bytes) {
     body.resize(offset);
-    if ((body += bytes).size() > kLargestPage) fail("{} does not end; check that HF_ENDPOINT names a hub", address.url);
+    body += bytes;
+    if (body.size() > kLargestPage) fail("{} does not end; check that HF_ENDPOINT names a hub", address.url);
   };
   for (int page = 0; page < kMostPages; ++page) {
     body.clear();

@@ -214,6 +214,7 @@ std::vector<fs::path> fetch_dataset(std::string_view url, const std::function<bo
     }
   }
   std::vector<fs::path> paths;
+  paths.reserve(files.size());
   for (const std::string& file : files) paths.push_back(repository.snapshot() / file);
   return paths;
 }

@@ -96,8 +96,8 @@ void complete_gated_mlp(ModelConfig& c) {
 }
 
 std::vector<int64_t> for_each_layer(const ModelConfig& config, const std::function<int64_t(int64_t)>& value) {
-  std::vector<int64_t> values;
-  for (int64_t layer = 0; layer < std::min(config.layers, kMostLayers); ++layer) values.push_back(value(layer));
+  std::vector<int64_t> values(std::clamp<int64_t>(config.layers, 0, kMostLayers));
+  for (int64_t layer = 0; layer < std::ssize(values); ++layer) values[layer] = value(layer);
   return values;
 }
 

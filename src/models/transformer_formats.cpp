@@ -57,7 +57,8 @@ void read_rope_parameters(const Fields& rope, ModelConfig& c, int64_t original_c
   c.rope_base = rope.positive("rope_theta", c.rope_base);
   c.rope_scaling = rope_scaling_from(rope, c.context, original_context);
   // A longer text would change the frequencies of all its positions.
-  if (scales_by(c, RopeScaling::Kind::longrope)) c.context = std::min(c.context, c.rope_scaling->original_context);
+  if (c.rope_scaling && c.rope_scaling->kind == RopeScaling::Kind::longrope)
+    c.context = std::min(c.context, c.rope_scaling->original_context);
 }
 
 void read_rope(const Fields& json, ModelConfig& c, const RopeKeys& keys) {

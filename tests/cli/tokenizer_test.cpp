@@ -81,9 +81,7 @@ TEST_F(ModelTokenizer, RefusesARunawayTemplateInLittleMemory) {
   for (const auto& [source, cause] : cases) {
     edit("hf/tokenizer_config.json",
          {{"chat_template", source + "<|im_end|>"}, {"added_tokens_decoder", {{"280", {{"content", "<|im_end|>"}}}}}});
-    const Outcome outcome = Process(folder_, fmt::format("generate hf --chat --prompt x {}", kOnCpu), RLIM_INFINITY,
-                                    "/usr/bin/prlimit --cpu=10 --data=400000000")
-                                .finish();
+    const Outcome outcome = run_capped(folder_, fmt::format("generate hf --chat --prompt x {}", kOnCpu), 10, 400);
     EXPECT_EQ(outcome.status, 2);
     EXPECT_THAT(outcome.err, HasSubstr(cause));
   }

@@ -102,10 +102,8 @@ TEST_F(Commands, HugeSettingsAreRefusedInLittleTimeAndMemory) {
                                      {"--seq 16M --width 1024", "--seq"},
                                      {"--layers 1024 --width 16M --heads 1", "--width"},
                                      {"--hidden 16M --vocab 16M --width 4096", "--width"}}) {
-    const Outcome outcome =
-        Process(folder_, fmt::format("train --dry-run --device cpu --threads 1 --memory-limit 16GiB {}", flags),
-                RLIM_INFINITY, "/usr/bin/prlimit --cpu=30 --data=500000000")
-            .finish();
+    const Outcome outcome = run_capped(
+        folder_, fmt::format("train --dry-run --device cpu --threads 1 --memory-limit 16GiB {}", flags), 30, 500);
     EXPECT_EQ(outcome.status, 2) << flags;
     EXPECT_THAT(outcome.err, HasSubstr(cause)) << flags;
   }

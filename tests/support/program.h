@@ -100,4 +100,14 @@ inline Outcome run_program(const TempFolder& folder, const std::string& argument
   return outcome;
 }
 
+// Past either cap, the program is killed or cannot allocate.
+inline Outcome run_capped(const TempFolder& folder, const std::string& arguments, int seconds,
+                          [[maybe_unused]] int megabytes) {
+  std::string launcher = "/usr/bin/prlimit --cpu=" + std::to_string(seconds);
+#ifndef __SANITIZE_ADDRESS__  // which reserves terabytes
+  launcher += " --data=" + std::to_string(megabytes) + "000000";
+#endif
+  return Process(folder, arguments, RLIM_INFINITY, launcher).finish();
+}
+
 }  // namespace lmsmith

@@ -29,7 +29,8 @@ struct Shift {
   }
 
   LMSMITH_HOST_DEVICE int64_t packs() const { return cols / kPack; }
-  __device__ bool starts(int64_t row) const { return row >= rows || __ldg(positions + row) == 0; }
+  // Read beside the rows and tested after them, so that no load waits for it.
+  __device__ int position(int64_t row) const { return __ldg(positions + min(row, rows - 1)); }
   __device__ Pack<T> read(const T* matrix, int64_t row, int64_t col) const {
     return read_pack(matrix + row * cols + col);
   }
@@ -49,6 +50,9 @@ __global__ void shift_kernel(Shift<T> s, T* previous) {
   const int64_t col = thread_index() % s.packs() * kPack;
   if (first >= s.rows) return;
   Pack<T> x[kForwardRows + 1] = {};
+  int position[kForwardRows];
+#pragma unroll
+  for (int i = 0; i < kForwardRows; ++i) position[i] = s.position(first + i);
 #pragma unroll
   for (int i = 0; i <= kForwardRows; ++i) {
     if (first + i > 0 && first + i <= s.rows) x[i] = s.read(s.in, first + i - 1, col);
@@ -60,7 +64,7 @@ __global__ void shift_kernel(Shift<T> s, T* previous) {
 #pragma unroll
   for (int i = 0; i < kForwardRows; ++i) {
     if (first + i >= s.rows) return;
-    const Floats before = s.starts(first + i) && previous == nullptr ? Floats{} : widen(x[i]);
+    const Floats before = position[i] == 0 && previous == nullptr ? Floats{} : widen(x[i]);
     const Floats now = widen(x[i + 1]);
 #pragma unroll
     for (int m = 0; m < kMostMixes; ++m) {
@@ -74,13 +78,13 @@ template <class T, int kHeld>
 __global__ void shift_and_quantise_kernel(Shift<T> s, std::array<T*, kMostMixes> quantised) {
   const int64_t row = row_of_warp(s.rows);
   if (row < 0) return;
-  const bool first = row == 0 || s.starts(row);
+  const int position = s.position(row);
   const auto cols = static_cast<int>(s.cols);
 #pragma unroll
   for (int m = 0; m < kMostMixes; ++m) {
     const auto make = [&](int col) {
-      const Pack<T> before = s.read(s.in, first ? row : row - 1, col);
-      return s.mix(m, col, widen(first ? Pack<T>{} : before), widen(s.read(s.in, row, col)));
+      const Pack<T> before = s.read(s.in, row == 0 ? 0 : row - 1, col);
+      return s.mix(m, col, widen(row == 0 || position == 0 ? Pack<T>{} : before), widen(s.read(s.in, row, col)));
     };
     if (quantised[m] != nullptr) quantise_row<kHeld>(quantised[m] + row * cols, cols, make);
     if (s.mixed[m] == nullptr) continue;
@@ -104,13 +108,15 @@ __global__ void __launch_bounds__(128) shift_backward_kernel(Shift<T> s, int64_t
   for (int m = 0; m < kMixes; ++m) {
     if (m >= s.count) continue;
     mixes[m] = s.read(s.mixes, m, col);
-    const Floats d = s.starts(end) ? Floats{} : widen(s.read(s.mixed[m], end, col));
+    const Floats d = end == s.rows || s.position(end) == 0 ? Floats{} : widen(s.read(s.mixed[m], end, col));
 #pragma unroll
     for (int j = 0; j < kPack; ++j) handed[j] += static_cast<float>(mixes[m][j]) * d[j];
   }
   Floats now = widen(s.read(s.in, end - 1, col));
+  int position = s.position(end - 1);
   for (int64_t row = end - 1; row >= first; --row) {
-    const bool starts = s.starts(row);
+    const bool starts = position == 0;
+    position = s.position(row == 0 ? 0 : row - 1);
     Pack<T> loaded[kMixes];
 #pragma unroll
     for (int m = 0; m < kMixes; ++m) loaded[m] = m < s.count ? s.read(s.mixed[m], row, col) : Pack<T>{};

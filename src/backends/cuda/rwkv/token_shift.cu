@@ -95,8 +95,10 @@ __global__ void shift_and_quantise_kernel(Shift<T> s, std::array<T*, kMostMixes>
 }
 
 // Upwards, from the row after the run, which only hands its share back.
+// Without a number of blocks, ptxas saves registers by waiting for each load before the next.
 template <class T, int kMixes>
-__global__ void __launch_bounds__(128) shift_backward_kernel(Shift<T> s, int64_t run, T* d_in, float* partials) {
+__global__ void __launch_bounds__(128, kMixes == 1 ? 7 : 2)
+    shift_backward_kernel(Shift<T> s, int64_t run, T* d_in, float* partials) {
   const int64_t first = thread_index() / s.packs() * run;
   const int64_t col = thread_index() % s.packs() * kPack;
   if (first >= s.rows) return;

@@ -38,10 +38,10 @@ TEST_F(Records, EveryShapeOfAChatGivesTheSameExample) {
       R"({"system": "s", "messages": [{"role": "system", "content": "s"}, )" + kTurns.substr(1) + "}",
       R"({"text": "laid out", "prompt": "q", "response": "a", "System": "s", "tools": null, "messages": )" + kTurns +
           "}",
-      R"({"messages": [{"role": "developer", "content": [{"type": "text", "text": "s"}]},)"
-      R"( {"role": "User", "content": ["q"], "tool_calls": null}, {"role": "ASSISTANT", "content": "a", "weight": 1}]})",
-      R"({"conversations": [{"from": "system", "value": "s", "weight": null}, {"from": "human", "value": "q",)"
-      R"( "weight": 0.0}, {"from": "gpt", "value": "a"}]})",
+      (R"({"messages": [{"role": "developer", "content": [{"type": "text", "text": "s"}]},)"
+       R"( {"role": "User", "content": ["q"], "tool_calls": null}, {"role": "ASSISTANT", "content": "a", "weight": 1}]})"),
+      (R"({"conversations": [{"from": "system", "value": "s", "weight": null}, {"from": "human", "value": "q",)"
+       R"( "weight": 0.0}, {"from": "gpt", "value": "a"}]})"),
       R"({"instruction": "q", "input": "", "output": "a", "system": "s", "history": [], "text": "laid out"})",
       R"({"instruction": "q", "context": NaN, "response": "a", "system": "s", "label": "maths"})",
       R"({"prompt": [{"role": "system", "content": "s"}, {"role": "user", "content": "q"}],)"

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import torch  # noqa: F401 (it needs a newer C++ runtime than the one that pyarrow would load first)
 from huggingface_hub import snapshot_download
 
 pytest.register_assert_rewrite("referees")

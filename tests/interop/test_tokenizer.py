@@ -134,7 +134,9 @@ def test_prepared_shards_hold_each_document_after_a_delimiter(gpt2_folder, tmp_p
     documents = [random_text(seed, 300) for seed in range(400)]
     (tmp_path / "a.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
     out = tmp_path / "out"
-    done = lmsmith("prepare", tmp_path / "a.jsonl", "--tokenizer", gpt2_folder, "--out", out, "--val-fraction", 0, "--json")
+    done = lmsmith(
+        "prepare", tmp_path / "a.jsonl", "--tokenizer", gpt2_folder, "--out", out, "--val-fraction", 0, "--json"
+    )
 
     theirs = AutoTokenizer.from_pretrained(out, split_special_tokens=True)
     expected = [token for text in documents for token in [50256, *theirs.encode(text)]]

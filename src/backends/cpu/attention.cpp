@@ -127,8 +127,8 @@ void attend_in_groups(const Attention& op, int64_t index, Carver scratch) {
                        op.heads, score_scale(op.heads)),
                ahead);
     });
-    float maxima[kQueries];
-    float sums[kQueries];
+    float maxima[kQueries] = {};
+    float sums[kQueries] = {};
     const int64_t low = op.heads.first_key(start + t);
     for (int64_t first = 0; first < count; first += kHalf) {
       const int64_t end = std::min(first + kHalf, count);

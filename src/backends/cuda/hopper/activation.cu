@@ -90,6 +90,7 @@ class ForwardEpilogue {
     uint4* kept = Derivatives::at(args_.derivatives, place.row, place.col, place.shape.n);
     const bool keeps = args_.derivatives != nullptr && place.row < place.shape.m;
     const auto keep = [&](int index, const Chunk& derivatives) {
+      // NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): nothing is stored unless `keeps`
       Derivatives::store(kept + index * Derivatives::kUnits * kWarp, derivatives, keeps);
     };
 #pragma unroll

@@ -18,6 +18,7 @@ namespace lmsmith {
 namespace {
 
 constexpr int64_t kAssumedContext = 1024;
+constexpr int64_t kByteIds = 256;
 
 std::string their_name(const ModelConfig& c, std::string_view name) { return family_named(c.family).pth_name(c, name); }
 
@@ -102,14 +103,28 @@ void check_tensors(const TorchReader& reader, const ModelConfig& config, const f
   }
 }
 
+// Our exports fill the unused bias with zeros, where RWKV-LM leaves it at its first value or out of the file.
+bool is_our_export(const TorchReader& reader, const ModelConfig& config) {
+  const TensorInfo unused = first_layer_extras(config)[0];
+  const auto found = reader.entries().find(unused.name);
+  if (found == reader.entries().end() || found->second.shape != Shape{config.width}) return false;
+  std::vector<float> values(config.width);
+  reader.read_floats(unused.name, values.data());
+  return std::ranges::count(values, 0.0F) == config.width;
+}
+
 }  // namespace
 
 Model load_rwkv(const fs::path& file) {
   const auto reader = std::make_shared<const TorchReader>(file);
   const ModelConfig config = config_in(*reader, file);
   check_tensors(*reader, config, file);
-  if (const std::string& remark = family_named(config.family).pth_remark; !remark.empty())
+  if (const std::string& remark = family_named(config.family).pth_remark; !remark.empty()) {
+    if (config.vocab != kByteIds && !is_our_export(*reader, config))
+      refuse("{} {}, but published models use others; give a byte-level model, one that lmsmith exported, or an RWKV-7",
+             file.string(), remark);
     notice("{} {}", file.string(), remark);
+  }
   const auto weights = [reader, config](const Parameter& parameter, float* values) {
     gather_pieces(
         their_pieces(config, parameter),

@@ -36,6 +36,21 @@ TEST(RwkvFile, KeepsTheShapeAndEveryValue) {
   }
 }
 
+TEST(RwkvFile, RefusesAPublishedRwkvxWhoseChunksAreNotOurs) {
+  const TempFolder folder;
+  ModelConfig config = rwkv("rwkvx", 3).config;
+  config.vocab = 320;
+  export_model(model_of(config), "rwkv", {folder / "ours.pth"}, DType::f32);
+  EXPECT_TRUE(load_model((folder / "ours.pth").string()).config == config);
+
+  const TorchReader ours(folder / "ours.pth");
+  TorchWriter theirs(folder / "theirs.pth", DType::f32);
+  for (const auto& [name, entry] : ours.entries())
+    theirs.add(name, entry.shape, std::vector<float>(TensorInfo{.shape = entry.shape}.size(), 1));
+  theirs.commit();
+  EXPECT_THAT([&] { load_model((folder / "theirs.pth").string()); }, Refuses("theirs.pth", "chunks of 64"));
+}
+
 TEST(RwkvFile, AnExportHoldsTernaryValuesOnly) {
   const TempFolder folder;
   export_model(rwkv("rwkv7", 1, true), "rwkv", {folder / "model.pth"}, DType::f32);

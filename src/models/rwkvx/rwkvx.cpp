@@ -71,7 +71,7 @@ Family rwkvx_family() {
   family.remark = rwkvx_remark;
   family.gguf.clear();
   family.pth_name = rwkvx_pth_name;
-  family.pth_remark = fmt::format("does not say how its attention was cut up; reading {} chunks of {} tokens",
+  family.pth_remark = fmt::format("does not say how its attention was cut up; lmsmith reads {} chunks of {} tokens",
                                   sparse::kBudget, sparse::kChunk);
   return family;
 }

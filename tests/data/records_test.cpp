@@ -44,8 +44,8 @@ TEST_F(Records, EveryShapeOfAChatGivesTheSameExample) {
        R"( "weight": 0.0}, {"from": "gpt", "value": "a"}]})"),
       R"({"instruction": "q", "input": "", "output": "a", "system": "s", "history": [], "text": "laid out"})",
       R"({"instruction": "q", "context": NaN, "response": "a", "system": "s", "label": "maths"})",
-      R"({"prompt": [{"role": "system", "content": "s"}, {"role": "user", "content": "q"}],)"
-      R"( "completion": [{"role": "assistant", "content": "a"}], "label": true})",
+      (R"({"prompt": [{"role": "system", "content": "s"}, {"role": "user", "content": "q"}],)"
+       R"( "completion": [{"role": "assistant", "content": "a"}], "label": true})"),
   };
   for (const std::string& line : lines) EXPECT_EQ(shown(line), expected) << line;
   EXPECT_EQ(shown("System,Instruction,Input,Output\ns,q,,a\n", {}, "a.csv"), expected);

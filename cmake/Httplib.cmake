@@ -2,43 +2,53 @@
 # Debian 12 and Ubuntu 24.04 are years older, so it is fetched. Leaves LMSMITH_HTTPLIB as its folder, if there is one.
 include(Wheels) # for the folder of downloads
 
-# A conda client takes the newest of the tested releases that its conda-forge has, and checks it. Without one, the
-# newest comes from its makers. On a failure <folder> stays missing.
-function(lmsmith_fetch_httplib folder oldest newest newest_sha256)
+# Both make <folder> unless it is there, and leave it missing on a failure.
+function(lmsmith_download_httplib folder url expected_sha256)
+  if(EXISTS ${folder})
+    return()
+  endif()
   string(RANDOM suffix)
   set(scratch ${folder}.${suffix})
-  set(header ${scratch}/include/httplib.h)
   message(STATUS "Fetching cpp-httplib into ${folder}")
-  find_program(LMSMITH_CONDA NAMES micromamba mamba conda)
-  if(LMSMITH_CONDA)
-    execute_process(COMMAND ${LMSMITH_CONDA} create --yes --no-deps --prefix ${scratch} --override-channels
-                            --channel conda-forge "cpp-httplib>=${oldest},<=${newest}" TIMEOUT 300 OUTPUT_QUIET ERROR_QUIET)
-  endif()
-  if(EXISTS ${header})
-    file(COPY_FILE ${scratch}/share/licenses/httplib/LICENSE ${scratch}/include/LICENSE RESULT status)
-  else()
-    foreach(name httplib.h LICENSE)
-      file(DOWNLOAD https://raw.githubusercontent.com/yhirose/cpp-httplib/v${newest}/${name} ${scratch}/include/${name}
-           TLS_VERIFY ON TIMEOUT 30 STATUS status)
-    endforeach()
-    file(TOUCH ${header})
-    file(SHA256 ${header} sha256)
-    if(NOT sha256 STREQUAL newest_sha256)
-      file(REMOVE ${header})
+  file(DOWNLOAD ${url}/LICENSE ${scratch}/LICENSE TLS_VERIFY ON TIMEOUT 10 STATUS status)
+  if(status MATCHES "^0;")
+    file(DOWNLOAD ${url}/httplib.h ${scratch}/httplib.h TLS_VERIFY ON TIMEOUT 60 STATUS status)
+    file(SHA256 ${scratch}/httplib.h sha256)
+    if(sha256 STREQUAL expected_sha256)
+      file(RENAME ${scratch} ${folder} RESULT lost_to_another_build)
     endif()
   endif()
-  if(EXISTS ${header})
+  file(REMOVE_RECURSE ${scratch})
+endfunction()
+
+function(lmsmith_conda_httplib folder versions)
+  find_program(LMSMITH_CONDA NAMES micromamba mamba conda)
+  if(EXISTS ${folder} OR NOT LMSMITH_CONDA)
+    return()
+  endif()
+  string(RANDOM suffix)
+  set(scratch ${folder}.${suffix})
+  message(STATUS "Fetching cpp-httplib from conda-forge into ${folder}")
+  execute_process(COMMAND ${LMSMITH_CONDA} create --yes --no-deps --prefix ${scratch} --override-channels
+                          --channel conda-forge "cpp-httplib${versions}" TIMEOUT 300 OUTPUT_QUIET ERROR_QUIET)
+  if(EXISTS ${scratch}/include/httplib.h)
+    file(COPY_FILE ${scratch}/share/licenses/httplib/LICENSE ${scratch}/include/LICENSE RESULT status)
     file(RENAME ${scratch}/include ${folder} RESULT lost_to_another_build)
   endif()
   file(REMOVE_RECURSE ${scratch})
 endfunction()
 
+set(lmsmith_httplib_release 0.53.1)
 set(LMSMITH_HTTPLIB "" CACHE PATH "A folder that holds httplib.h, in place of the one that is fetched")
+set(LMSMITH_HTTPLIB_URL https://raw.githubusercontent.com/yhirose/cpp-httplib
+    CACHE STRING "Where cpp-httplib's files are, in a folder for each release")
 if(NOT LMSMITH_HTTPLIB)
-  set(newest 0.53.1)
-  set(fetched ${lmsmith_downloads}/cpp-httplib/up-to-${newest})
-  if(NOT EXISTS ${fetched})
-    lmsmith_fetch_httplib(${fetched} 0.43.2 ${newest} bc69d53636a8757cb24a1deb9880bf7e2fdae3a80bbc759e145b8c80913cbfa3)
+  set(fetched ${lmsmith_downloads}/cpp-httplib/${lmsmith_httplib_release})
+  lmsmith_download_httplib(${fetched} ${LMSMITH_HTTPLIB_URL}/v${lmsmith_httplib_release}
+                           bc69d53636a8757cb24a1deb9880bf7e2fdae3a80bbc759e145b8c80913cbfa3)
+  if(NOT EXISTS ${fetched}) # as behind a proxy for packages alone
+    set(fetched ${lmsmith_downloads}/cpp-httplib/up-to-${lmsmith_httplib_release})
+    lmsmith_conda_httplib(${fetched} ">=0.43.2,<=${lmsmith_httplib_release}")
   endif()
   if(EXISTS ${fetched})
     set(LMSMITH_HTTPLIB ${fetched})

@@ -26,9 +26,7 @@ Token sample(std::span<const float> logits, double draw) {
   sampler::HostSweep sweep(logits.data(), vocab);
   const int best = sampler::likeliest(sweep, [](int, float x) { return x; });
   if (best == sampler::kNone) fail_for_logits();
-  return sampler::locate(sweep, vocab, static_cast<float>(draw),
-                         [&](int, float x) { return std::exp(x - logits[best]); })
-      .id;
+  return sampler::locate(sweep, vocab, static_cast<float>(draw), [&](int, float x) { return x - logits[best]; }).id;
 }
 
 Token start_of_document(const Tokenizer& tokenizer) {

@@ -60,7 +60,8 @@ LMSMITH_HOST_DEVICE inline Rank rank_of(float logit, int id) {
   uint32_t bits = 0;
   logit += 0.0F;  // no -0
   memcpy(&bits, &logit, sizeof bits);
-  return Rank{(bits & kSignBit) != 0 ? ~bits : bits | kSignBit} << 32 | ~static_cast<uint32_t>(id);
+  const uint32_t flipped = (0 - (bits >> 31)) | kSignBit;  // all of a negative number; a branch would be a coin toss
+  return Rank{bits ^ flipped} << 32 | ~static_cast<uint32_t>(id);
 }
 LMSMITH_HOST_DEVICE inline int id_of(Rank rank) { return static_cast<int>(~static_cast<uint32_t>(rank)); }
 
@@ -78,13 +79,13 @@ struct PartSums {
 // A `Sweep` goes over one row. It calls `f(id, logit)`, and offers
 //   float at(id)
 //   Rank highest(f), Rank kth_highest(k, f)
-//   PartSums sums(first, end, part_size, f)      which last until its next call
+//   PartSums sums(first, end, part_size, f)      of exp(f), which last until its next call
 //   bool leads()                                 true in one of the threads that share it
 //   void wait()                                  for all of them
 
-template <class Sweep, class Weight>
-LMSMITH_HOST_DEVICE float total_of(Sweep& sweep, int vocab, const Weight& weight) {
-  return sweep.sums(0, vocab, (vocab + kParts - 1) / kParts, weight).total();
+template <class Sweep, class LogWeight>
+LMSMITH_HOST_DEVICE float total_of(Sweep& sweep, int vocab, const LogWeight& log_weight) {
+  return sweep.sums(0, vocab, (vocab + kParts - 1) / kParts, log_weight).total();
 }
 
 // The id at which the running sum of the weights passes `share` of their total.
@@ -92,12 +93,12 @@ struct Located {
   int id;
   float total;
 };
-template <class Sweep, class Weight>
-LMSMITH_HOST_DEVICE Located locate(Sweep& sweep, int vocab, float share, const Weight& weight) {
+template <class Sweep, class LogWeight>
+LMSMITH_HOST_DEVICE Located locate(Sweep& sweep, int vocab, float share, const LogWeight& log_weight) {
   Located found{0, 0};
   for (int end = vocab; end - found.id > 1 || found.total == 0;) {
     const int size = (end - found.id + kParts - 1) / kParts;
-    const PartSums sums = sweep.sums(found.id, end, size, weight);
+    const PartSums sums = sweep.sums(found.id, end, size, log_weight);
     const float total = sums.total();
     if (found.total == 0) found.total = total;
     int chosen = 0;
@@ -155,21 +156,24 @@ LMSMITH_HOST_DEVICE int draw(Sweep& sweep, int vocab, const Query& query, const 
   const float top = logit(best, sweep.at(best));
   const float sharpness = 1 / query.temperature;
   const auto rank = [&](int id, float x) { return rank_of(logit(id, x), id); };
-  const auto weight = [&](int id, float x) { return expf((logit(id, x) - top) * sharpness); };
+  const auto log_weight = [=](int id, float x) { return (logit(id, x) - top) * sharpness; };
   Rank lowest = query.top_k > 0 && query.top_k < vocab ? sweep.kth_highest(query.top_k, rank) : 0;
-  const auto weight_if_left = [&](int id, float x) { return rank(id, x) >= lowest ? weight(id, x) : 0; };
+  const auto if_left = [&](int id, float x) {
+    const float exponent = log_weight(id, x);
+    return rank(id, x) >= lowest ? exponent : -INFINITY;
+  };
 
   const auto attempt = [&](uint32_t round) {
-    return locate(sweep, vocab, uniform(philox(query.seed, query.index, round, 0, 0).word[0]), weight_if_left);
+    return locate(sweep, vocab, uniform(philox(query.seed, query.index, round, 0, 0).word[0]), if_left);
   };
   Located drawn = attempt(0);
   const float nucleus = query.top_p * drawn.total;
   for (uint32_t round = 1; drawn.id != best; ++round) {
     const float x = sweep.at(drawn.id);
-    const bool likely = weight(drawn.id, x) >= query.min_p;
+    const bool likely = expf(log_weight(drawn.id, x)) >= query.min_p;
     if (likely && query.top_p >= 1) break;
     lowest = rank(drawn.id, x) + 1;
-    if (likely && total_of(sweep, vocab, weight_if_left) < nucleus) break;
+    if (likely && total_of(sweep, vocab, if_left) < nucleus) break;
     drawn = attempt(round);
   }
   return drawn.id;
@@ -181,8 +185,7 @@ LMSMITH_HOST_DEVICE bool list_logprobs(Sweep& sweep, const Problem& p, int token
   int id = likeliest(sweep, [](int, float x) { return x; });
   if (id == kNone) return false;
   const float top = p.capped(sweep.at(id));
-  const auto weight = [&](int, float x) { return expf(p.capped(x) - top); };
-  const float log_sum = logf(total_of(sweep, p.vocab, weight));
+  const float log_sum = logf(total_of(sweep, p.vocab, [&](int, float x) { return p.capped(x) - top; }));
   if (sweep.leads()) answer.logprob = p.capped(sweep.at(token)) - top - log_sum;
   for (int i = 0; i < listed; ++i) {
     const Rank last = rank_of(sweep.at(id), id);

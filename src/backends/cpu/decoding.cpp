@@ -152,8 +152,15 @@ void attend_to_cache(const PagedAttention& op, Context& context) {
                    [&](int64_t task, int thread) { PagedHead(op, task).attend(context.of_thread(thread)); });
 }
 
+double sum_of_exp(std::span<float> exponents) {
+  Vec sum = splat(0);
+  const Array from(exponents.data());
+  for_lanes(std::ssize(exponents), [&](Lanes at) LMSMITH_INLINE { sum += at.only(exp(from[at])); });
+  return sum_of(sum);
+}
+
 void sample_tokens(const SampleTokens& op, Context& context) {
-  context.pool.run(op.logits.rows, [&](int64_t row, int /*thread*/) { sampler::answer_on_host(op, row); });
+  context.pool.run(op.logits.rows, [&](int64_t row, int /*thread*/) { sampler::answer_on_host(op, row, sum_of_exp); });
 }
 
 }  // namespace

@@ -118,7 +118,7 @@ class ClusterSweep {
   template <class F>
   __device__ float warp_sum(int first, int end, int step, const F& f) const {
     float sum = 0;
-    over(first + lane(), end, step, [&](int id, float x) { sum += f(id, x); });
+    over(first + lane(), end, step, [&](int id, float x) { sum += expf(f(id, x)); });
     return warp_reduce(sum);
   }
 

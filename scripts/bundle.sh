@@ -39,6 +39,7 @@ if $tests; then files+=("$build"/tests/*_tests); fi
 for file in "${files[@]}"; do
   [[ $file == */lmsmith-arrow.so ]] || add "$file" "${file#"$build"/}" # Apache Arrow would take a third of the limit
 done
+"$(dirname "$0")/licences.sh" "$bundle/licences" "$bundle"/lib/*
 
 archive=$build/lmsmith-bundle.tar.xz
 tar -C "$scratch" -c lmsmith-bundle | xz -2 --threads=0 >"$archive"

@@ -18,4 +18,5 @@ auditwheel repair --wheel-dir "$scratch/whole" --exclude 'libcublas*' --exclude 
 # The repair forgets where the toolkit's libraries usually are, and they are often not on the loader's path.
 wheel unpack --dest "$scratch/open" "$scratch"/whole/*.whl
 find "$scratch/open" -name lmsmith-cuda.so -exec patchelf --force-rpath --add-rpath /usr/local/cuda/lib64 {} +
+"$(dirname "$0")/licences.sh" "$(echo "$scratch"/open/*)/lmsmith/share/doc/lmsmith/licences" "$scratch"/open/*/*.libs/*
 wheel pack --dest-dir "$folder" "$scratch"/open/*

@@ -26,7 +26,7 @@ function(library name folder)
   install(FILES ${arg_HEADERS} TYPE INCLUDE)
 endfunction()
 
-library(csv libcsv HEADERS csv.h SOURCES libcsv.c)
+library(csv libcsv SHARED HEADERS csv.h SOURCES libcsv.c) # as the LGPL has it
 library(utf8proc utf8proc HEADERS utf8proc.h SOURCES utf8proc.c DEFINE UTF8PROC_STATIC)
 library(lz4 lz4/lib SOURCES lz4.c lz4hc.c)
 library(bz2 bzip2 SOURCES blocksort.c bzlib.c compress.c crctable.c decompress.c huffman.c randtable.c)

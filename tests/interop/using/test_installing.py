@@ -47,6 +47,7 @@ def test_the_wheel(wheel, tmp_path):
     libraries = [line.split() for line in run("ldd", program).stdout.decode().splitlines() if " => " in line]
     outside = {name.split(".")[0] for name, _, path, _ in libraries if not path.startswith(str(tmp_path))}
     assert outside <= {"libc", "libm", "libz", "libgcc_s", "libstdc++"}
+    assert list(program.parents[1].glob("share/doc/lmsmith/licences/libarchive*/copyright"))
     for module in program.parents[1].glob("lib/lmsmith/lmsmith-cuda.so"):
         assert b"/usr/local/cuda/lib64" in run("readelf", "--dynamic", module).stdout
 

@@ -22,8 +22,11 @@ Tensor rms_norm(Recorder& r, const Tensor& x, const Tensor& gain, float epsilon)
 }
 
 void Norm::backward(Tape& tape) const {
+  const auto gradient_of = [&](const Tensor& vector) {
+    return tape.requires_gradient(vector) ? tape.parameter_gradient(vector) : Total{};
+  };
   tape.emit(NormBackward{centred, in, gain, bias, statistics, tape.gradient(out), tape.new_gradient(in),
-                         tape.parameter_gradient(gain), tape.parameter_gradient(bias), out});
+                         gradient_of(gain), gradient_of(bias), out});
 }
 
 }  // namespace lmsmith

@@ -2,8 +2,8 @@
 // Moves   forward: x in, y out. Backward: x, dy and the residual's gradient in, dx out, with the gradients of the gain,
 //         the bias and the bias of the layer before from the same pass.
 // Floor   65,536 x 768 in bf16 at 3 TB/s: 67 us forward and 134 us backward.
-// Forward in bf16, a warp holds a row of up to 2,048. A row too wide for one block has its two sums made by a kernel of
-// their own first.
+// In bf16, a warp holds a forward row of up to 2,048, and a block holds any other row where nothing is wanted of the
+// columns. Otherwise, a row too wide for one block has its two sums made by a kernel of their own first.
 #include "backends/cuda/kernels/norm.cuh"
 #include "backends/cuda/kernels/quantise.cuh"
 #include "backends/cuda/kernels/row_tiles.cuh"
@@ -105,6 +105,19 @@ struct Backward {
     }
   }
 
+  // Adds to `dx`, given the row's two sums, and returns n.
+  __device__ Floats add_gradient(Floats& dx, const Floats& x, const Floats& dy, const Floats& g, float2 row,
+                                 float2 totals) const {
+    const float mean = centred ? totals.x * share : 0;
+    Floats normal;
+#pragma unroll
+    for (int j = 0; j < kPack; ++j) {
+      normal[j] = (x[j] - row.x) * row.y;
+      dx[j] += (dy[j] * g[j] - mean - normal[j] * (totals.y * share)) * row.y;
+    }
+    return normal;
+  }
+
   __device__ void operator()(const ThreadTile& tile, Floats (&dx)[kThreadRows], Floats* sums) const {
     Pack<T> x[kThreadRows];
     Pack<T> dy[kThreadRows];
@@ -125,15 +138,12 @@ struct Backward {
     for (int i = 0; i < kThreadRows; ++i) {
       if (tile.count(i) == 0) continue;
       const float2 totals = measured == nullptr ? float2{along[2 * i], along[2 * i + 1]} : measured[tile.row + i];
-      const float mean = centred ? totals.x * share : 0;
-      const Floats input = widen(afresh(x[i]));
       const Floats gradient = widen(afresh(dy[i]));
       dx[i] = widen(carried[i]);
+      const Floats normal = add_gradient(dx[i], widen(afresh(x[i])), gradient, g, row[i], totals);
 #pragma unroll
       for (int j = 0; j < kPack; ++j) {
-        const float normal = (input[j] - row[i].x) * row[i].y;
-        dx[i][j] += (gradient[j] * g[j] - mean - normal * (totals.y * share)) * row[i].y;
-        sums[0][j] += gradient[j] * normal;
+        sums[0][j] += gradient[j] * normal[j];
         sums[1][j] += gradient[j];
       }
     }
@@ -231,6 +241,96 @@ void normalise_held_rows(const Norm& op, const Context& context, const Forward<B
   });
 }
 
+// The row of a block, of which a thread holds a few packs. The last go first here too.
+class BlockRow {
+ public:
+  static constexpr int kHeld = 4;
+  static constexpr int kMostThreads = 512;
+  using Held = Pack<Bf16>[kHeld];
+
+  __device__ explicit BlockRow(const RowTileOutput<Bf16>& out) : out_(out), quantise_(out.fp8) {}
+
+  __device__ static int64_t index() { return gridDim.x - 1 - blockIdx.x; }
+
+  // Calls body(h, col).
+  template <class Body>
+  __device__ void for_each(Body body) const {
+#pragma unroll
+    for (int h = 0; h < kHeld; ++h) {
+      if (const auto col = static_cast<int>((h * blockDim.x + threadIdx.x) * kPack); col < out_.cols) body(h, col);
+    }
+  }
+
+  __device__ void read(Held& packs, const Bf16* matrix) const {
+    for_each([&](int h, int col) { packs[h] = read_optional(matrix == nullptr ? matrix : matrix + first_, col, 0.0F); });
+  }
+
+  // What value(h, col) returns.
+  template <class Value>
+  __device__ void write(Value value) {
+    for_each([&](int h, int col) {
+      const Pack<Bf16> rounded = cast<Bf16>(value(h, col));
+      if (out_.result != nullptr) write_pack(out_.result + first_ + col, rounded);
+      if (out_.fp8.plain != nullptr) *reinterpret_cast<uint2*>(out_.fp8.plain + first_ + col) = quantise_(rounded);
+    });
+    quantise_.report_maximum();
+  }
+
+ private:
+  const RowTileOutput<Bf16>& out_;
+  Quantiser quantise_;
+  int64_t first_ = index() * out_.cols;
+};
+
+__global__ void __launch_bounds__(BlockRow::kMostThreads) block_row_kernel(Forward<Bf16> norm, RowTileOutput<Bf16> out) {
+  BlockRow row(out);
+  BlockRow::Held x;
+  row.read(x, norm.in);
+  Moments own;
+  row.for_each([&](int h, int) { own.add(widen(x[h])); });
+  float sums[] = {own.sum, own.squares};
+  block_reduce(sums);
+  const float2 statistics = norm.measured ? norm.statistics[BlockRow::index()]
+                                          : Moments{sums[0], sums[1]}.statistics(norm.centred, norm.share, norm.epsilon);
+  if (threadIdx.x == 0 && !norm.measured) norm.statistics[BlockRow::index()] = statistics;
+  row.write([&](int h, int col) {
+    return normalised(widen(afresh(x[h])), statistics, widen(read_optional(norm.gain, col, 1.0F)),
+                      widen(read_optional(norm.bias, col, 0.0F)));
+  });
+}
+
+__global__ void __launch_bounds__(BlockRow::kMostThreads) block_row_kernel(Backward<Bf16> norm, RowTileOutput<Bf16> out) {
+  BlockRow row(out);
+  BlockRow::Held x, dy, carried;
+  row.read(x, norm.in);
+  row.read(dy, norm.d_out);
+  row.read(carried, norm.residual);
+  const float2 statistics = norm.statistics[BlockRow::index()];
+  const auto gain = [&](int col) { return widen(read_optional(norm.gain, col, 1.0F)); };
+  float sums[2] = {};
+  row.for_each([&](int h, int col) { norm.add_row_sums(widen(x[h]), widen(dy[h]), gain(col), statistics, sums); });
+  block_reduce(sums);
+  row.write([&](int h, int col) {
+    Floats dx = widen(carried[h]);
+    norm.add_gradient(dx, widen(afresh(x[h])), widen(afresh(dy[h])), gain(col), statistics, {sums[0], sums[1]});
+    return dx;
+  });
+}
+
+// False, with nothing launched, if a block cannot hold a row or the byproducts need columns.
+template <template <class> class Body, class T>
+bool launch_block_rows(const Context& context, const Body<T>& body, const Tensor& result, const Byproducts& also) {
+  if constexpr (std::is_same_v<T, Bf16>) {
+    void (*kernel)(Body<T>, RowTileOutput<T>) = block_row_kernel;
+    const int64_t threads = round_up(ceil_div(result.cols, BlockRow::kHeld * kPack), kWarp);
+    if (result.cols % kPack != 0 || also.column_sums || also.fp8_transposed || fit(context, kernel, threads).threads < threads)
+      return false;
+    launch(context, kernel, {dim3(result.rows), static_cast<int>(threads)}, body,
+           RowTileOutput<T>{result.rows, result.cols, result.data<T>(), nullptr, Fp8Output::of(also)});
+  }
+  return std::is_same_v<T, Bf16>;
+}
+
 void normalise(const Norm& op, const Context& context, bool measured) {
   with_type(op.in.dtype, [&](auto zero) {
     using T = decltype(zero);
@@ -251,6 +351,7 @@ void normalise(const Norm& op, const Context& context, bool measured) {
       if (op.in.cols % kPack == 0 && op.in.cols <= kWidestHeldRow && !op.also.column_sums)
         return normalise_held_rows(op, context, body);
     }
+    if (launch_block_rows(context, body, op.out, op.also)) return;
     if (!measured && !tiles.spans_rows()) {
       launch_over(context, measure_kernel<Forward<T>>, op.in.rows * kWarp, body, op.in.rows, op.in.cols);
       body.measured = true;
@@ -275,6 +376,7 @@ void backward(const NormBackward& op, Context& context) {
                            op.centred,
                            1 / static_cast<float>(op.in.cols),
                            tiles.spans_rows() ? nullptr : take_row_statistics(scratch, op.in).data<float2>()};
+    if (!op.d_gain && !op.d_bias && launch_block_rows(context, body, op.d_in, op.also)) return;
     if (body.measured != nullptr)
       launch_over(context, measure_kernel<Backward<T>>, op.in.rows * kWarp, body, op.in.rows, op.in.cols);
     tiles.run(body, scratch, {op.d_gain, op.d_bias});

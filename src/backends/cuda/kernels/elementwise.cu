@@ -90,40 +90,39 @@ void zero(const Zero& op, Context& context) {
   check(cudaMemsetAsync(op.out.data(), 0, op.out.bytes(), context.stream), "zeroing memory");
 }
 
+// A thread takes a pack of a sequence's elements, which has two sets of draws, or the part of it that is in its row.
 template <class T>
 __global__ void dropout_kernel(Dropout op, const T* in, T* out, const StepInput* step, const int32_t* numbers,
-                               const int32_t* positions) {
-  const int64_t cols = op.in.cols;
-  // A thread takes the four elements of a sequence that share their draws, or those of them that are in its row.
-  const int64_t groups = cols % 4 == 0 ? cols / 4 : cols / 4 + 2;
-  for (int64_t i = thread_index(); i < op.in.rows * groups; i += thread_count()) {
-    const int64_t row = i / groups;
-    const int64_t start = positions[row] * cols;
-    const int64_t group = start / 4 + i % groups;
-    const int64_t col = 4 * group - start;
-    const int64_t first = row * cols + col;
-    const RandomBits bits = philox(op.seed, group, numbers[row], step->step, op.site);
-    const auto dropped = [&](float x, int j) { return uniform(bits.word[j]) < op.rate ? 0 : x / (1 - op.rate); };
-    if (col >= 0 && col + 4 <= cols) {
-      Pack<float, 4> x = widen(load<4>(in + first, 4));
+                               const int32_t* positions, int64_t packs_a_row, float gain) {
+  const int64_t cols = op.in.cols, row = thread_index() / packs_a_row;
+  if (row >= op.in.rows) return;
+  const int64_t start = positions[row] * cols;
+  const int64_t pack = start / kPack + thread_index() - row * packs_a_row;
+  const int64_t col = kPack * pack - start, first = row * cols + col;
+  const bool whole = col >= 0 && col + kPack <= cols;
+  const Pack<T> loaded = load(in + first, whole ? kPack : 0);
+  const RandomBits bits[] = {philox(op.seed, 2 * pack, numbers[row], step->step, op.site),
+                             philox(op.seed, 2 * pack + 1, numbers[row], step->step, op.site)};
+  const auto dropped = [&](float x, int j) { return uniform(bits[j / 4].word[j % 4]) < op.rate ? 0 : gain * x; };
+  if (whole) {
+    Floats x = widen(loaded);
 #pragma unroll
-      for (int j = 0; j < 4; ++j) x[j] = dropped(x[j], j);
-      store(out + first, cast<T>(x), 4);
-      continue;
-    }
+    for (int j = 0; j < kPack; ++j) x[j] = dropped(x[j], j);
+    return store(out + first, cast<T>(x), kPack);
+  }
 #pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      if (col + j >= 0 && col + j < cols)
-        out[first + j] = static_cast<T>(dropped(static_cast<float>(in[first + j]), j));
-    }
+  for (int j = 0; j < kPack; ++j) {
+    if (col + j >= 0 && col + j < cols) out[first + j] = static_cast<T>(dropped(static_cast<float>(in[first + j]), j));
   }
 }
 
 void dropout(const Dropout& op, Context& context) {
+  const int64_t packs_a_row = op.in.cols / kPack + (op.in.cols % kPack == 0 ? 0 : 2);
   with_type(op.in.dtype, [&](auto zero) {
     using T = decltype(zero);
-    launch_over(context, dropout_kernel<T>, ceil_div(op.in.size(), 4), op, op.in.data<T>(), op.out.data<T>(),
-                op.step.data<StepInput>(), op.numbers.data<int32_t>(), op.positions.data<int32_t>());
+    launch_each(context, dropout_kernel<T>, op.in.rows * packs_a_row, op, op.in.data<T>(), op.out.data<T>(),
+                op.step.data<StepInput>(), op.numbers.data<int32_t>(), op.positions.data<int32_t>(), packs_a_row,
+                1 / (1 - op.rate));
   });
 }
 

@@ -99,6 +99,21 @@ TEST(Streaming, IsChosenForAModelLargerThanTheCard) {
   EXPECT_EQ(plan(3072), Offload::weights);
 }
 
+TEST(Streaming, KeepsOnTheCardTheFrozenWeightsThatItHasRoomFor) {
+  StepConfig config{.model = completed({"llama", 12, 2048, 32000, 256}), .precision = Precision::bf16, .seq = 256, .batch = 1};
+  config.lora = {.rank = 8, .alpha = 8, .modules = target_modules(config.model)};
+  const auto host_bytes = [&](int64_t mebibytes, const FitRequest& request) {
+    const Budget budget = Budget::of_another_gpu(mebibytes * kMiB, nullptr);
+    const StepProgram step = fit_step(config, request, budget, *assumed_cuda_target());
+    EXPECT_LE(peak_bytes(step, budget), budget.device);
+    EXPECT_EQ(step.layout.strategy.offload, Offload::weights);
+    return step.memory.host_bytes;
+  };
+  const int64_t everything = host_bytes(8192, {.offload = Offload::weights});
+  EXPECT_GT(everything, config.parameters().count() * size_of(DType::bf16));
+  EXPECT_LT(host_bytes(1800, {}), everything - 500 * kMiB);
+}
+
 TEST(Streaming, LeavesTheHostRoomToLoadTheWeights) {
   const StepProgram step = streamed("gpt2", Precision::bf16, Recompute::none, {});
   Budget budget = Budget::of_another_gpu(8 * kGiB, nullptr);

@@ -275,6 +275,27 @@ std::string adapter_offers(StepConfig config, const Budget& budget, const Target
          format_bytes(budget.device), fmt::join(ways, ", or "), adapter_offers(config, budget, target));
 }
 
+// What the device has to spare keeps frozen weights off the host and the bus. Those that stay need no room for their
+// copies, so the first try takes the largest to be free.
+StepProgram with_residents(StepProgram step, const Budget& budget, const Target& target) {
+  constexpr int kTries = 3;
+  Strategy strategy = step.layout.strategy;
+  const int64_t spare = budget.device - peak_bytes(step, budget);
+  int64_t largest = 0;
+  for (const Parameter& p : step.layout.parameters.list())
+    largest = std::max(largest, p.frozen ? p.padded(p.working).bytes() : 0);
+  // With room for everything, weights are streamed because the user has asked for that.
+  if (strategy.offload < Offload::weights || largest == 0 || spare >= step.memory.host_bytes) return step;
+  strategy.resident_bytes = spare + largest;
+  for (int i = 0; i < kTries && strategy.resident_bytes > 0; ++i) {
+    StepProgram fuller = build_step_program(step.layout.config, strategy, target);
+    const int64_t excess = peak_bytes(fuller, budget) - budget.device;
+    if (excess <= 0) return fuller;
+    strategy.resident_bytes -= 2 * excess;
+  }
+  return step;
+}
+
 // Planning takes time and memory itself, so what is far beyond any device is refused without it.
 void check_plannable(const StepConfig& config, const FitRequest& request, const Budget& budget) {
   const int64_t size = config.packs() ? 1 : std::clamp<int64_t>(request.micro_batch, 1, config.batch_a_rank());
@@ -299,10 +320,12 @@ StepProgram fit_step(const StepConfig& config, const FitRequest& request, const 
   for (;;) {
     std::optional<StepProgram> sketch = Search(config, request, left, target).fastest();
     if (!sketch) refuse_to_fit(config, request, left, target);
-    if (!config.packs() && config.workload.held_out.empty()) return std::move(*sketch);
-    StepProgram step = build_step_program(config, sketch->layout.strategy, target);
-    if (peak_bytes(step, budget) <= budget.device) return step;
-    left.reserve = budget.reserve + peak_bytes(step, budget) - peak_bytes(*sketch, budget);
+    const int64_t sketched = peak_bytes(*sketch, budget);
+    const bool exact = !config.packs() && config.workload.held_out.empty();
+    StepProgram step = exact ? std::move(*sketch) : build_step_program(config, sketch->layout.strategy, target);
+    if (peak_bytes(step, budget) <= budget.device)
+      return with_residents(std::move(step), budget, target);
+    left.reserve = budget.reserve + peak_bytes(step, budget) - sketched;
   }
 }
 

@@ -6,13 +6,28 @@
 namespace lmsmith {
 namespace {
 
+// The largest stay first: while one is in use, its copy would take as much of the device.
+std::vector<Tensor> without_residents(std::vector<Tensor> parcels, const StepLayout& layout) {
+  std::ranges::stable_sort(parcels, std::greater(), &Tensor::bytes);
+  std::vector<Tensor> streamed;
+  int64_t room = layout.strategy.resident_bytes;
+  for (const Tensor& parcel : parcels) {
+    if (parcel.buffer != layout.parameters.working.buffer && parcel.bytes() <= room) {
+      room -= parcel.bytes();
+    } else {
+      streamed.push_back(parcel);
+    }
+  }
+  return streamed;
+}
+
 std::vector<Tensor> streamed_parcels(const Program& program, const StepLayout& layout) {
   const Offload level = layout.strategy.offload;
   std::vector<Tensor> parcels;
-  if (level >= Offload::weights) parcels = weight_parcels(program, layout.parameters);
+  if (level >= Offload::weights) parcels = without_residents(weight_parcels(program, layout.parameters), layout);
   if (level >= Offload::gradients)
     std::ranges::copy(gradient_parcels(program, layout.parameters), std::back_inserter(parcels));
-  std::ranges::stable_sort(parcels, {}, &Tensor::buffer);
+  std::ranges::sort(parcels, {}, [](const Tensor& parcel) { return std::pair(parcel.buffer, parcel.offset); });
   return parcels;
 }
 

@@ -5,7 +5,7 @@
 
 A chat is a short paragraph of the text, with the next as its reply. Both programs read the chats in one order, but
 each tokenises them and starts its adapters in its own way. PEFT runs in fp32, and for NF4 on the values that
-bitsandbytes gives. FP8 needs a GPU.
+bitsandbytes gives. In FP8 a CPU rounds the same tensors as a GPU does, with the same scales.
 """
 
 import argparse
@@ -101,7 +101,7 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=["bf16", "nf4"])
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     for name, default in {"rank": 16, "steps": 24, "batch": 4, "held-out": 48}.items():
         parser.add_argument(f"--{name}", type=positive, default=default, help="default: %(default)s")
     parser.add_argument("--lr", type=float, default=1e-3, help="default: %(default)s")

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/fail.h"
-#include "ops/matmul.h"
 #include "ops/tape.h"
 
 namespace lmsmith {
@@ -47,25 +46,45 @@ bool suits_pair_products(const Parameter& layer, const LowRank& pairs, const Ten
          std::ranges::all_of(pairs.parts, [&](const Range& part) { return aligned(part.first) && aligned(part.end); });
 }
 
-// The wider side's two products need one from the narrower side, and give it what its other needs.
-void record_pair_products(Tape& tape, const Parameter& layer, const LowRank& pairs, const Tensor& x,
-                          const Tensor& d_out) {
+// Records the gradient of `up`, and returns that of `narrow`.
+Tensor up_backward(Tape& tape, const Parameter& layer, const Tensor& d_out, const Tensor& narrow) {
   Recorder& r = tape.recorder();
+  const LowRank& pairs = *layer.low_rank;
+  const Tensor& stacked = working_weights(r, pairs.up);
+  const Total d_stacked = tape.parameter_gradient(stacked);
+  if (suits_pair_products(layer, pairs, stacked)) {
+    const Tensor d_narrow = r.like(narrow);
+    tape.emit(PairProducts{layer.id, diagonal_of(r, pairs), false, d_out, {}, stacked, narrow, d_narrow, d_stacked});
+    return d_narrow;
+  }
+  const Tensor up = dense_up(r, layer, pairs);
+  const Total d_up = up == stacked ? d_stacked : Total{r.temporary(up.rows, up.cols, DType::f32)};
+  thin_gradient(tape, d_out, narrow, d_up);
+  if (up != stacked) tape.emit(BlockDiagonalBackward{diagonal_of(r, pairs), d_up.tensor, d_stacked});
+  return thin_product(r, d_out, up, false);
+}
+
+// One side's two products need one from the other side, and give it what its second needs. So only one side can be
+// read once, and that is the wider.
+void merged_pairs_backward(Tape& tape, const Parameter& layer, const Tensor& x, const Tensor& d_out) {
+  Recorder& r = tape.recorder();
+  const LowRank& pairs = *layer.low_rank;
   const Tensor& down = working_weights(r, pairs.down);
   const Tensor& up = working_weights(r, pairs.up);
-  const bool of_input = x.cols > d_out.cols && pairs.parts.front().size() == d_out.cols;
-  PairProducts op{.layer = layer.id,
-                  .diagonal = diagonal_of(r, pairs),
-                  .of_input = of_input,
-                  .wide = of_input ? x : d_out,
-                  .factor = of_input ? down : up,
-                  .other = of_input ? thin_product(r, d_out, up, false) : thin_product(r, x, down, true),
-                  .narrow = r.temporary(x.rows, down.rows)};
-  if (of_input) op.diagonal.parts = {Range{0, x.cols}};
-  op.d_factor = tape.parameter_gradient(op.factor);
-  tape.emit(op);
-  if (of_input) return thin_gradient(tape, d_out, op.narrow, tape.parameter_gradient(up));
-  thin_gradient(tape, op.narrow, x, tape.parameter_gradient(down));
+  const Total d_down = tape.parameter_gradient(down);
+  if (x.cols <= d_out.cols || pairs.parts.front().size() != d_out.cols || !suits_pair_products(layer, pairs, up))
+    return thin_gradient(tape, up_backward(tape, layer, d_out, thin_product(r, x, down, true)), x, d_down);
+  const Diagonal whole{{Range{0, x.cols}}, up.cols, pairs.scale};
+  const Tensor narrow = r.temporary(x.rows, down.rows);
+  tape.emit(PairProducts{layer.id, whole, true, x, {}, down, thin_product(r, d_out, up, false), narrow, d_down});
+  thin_gradient(tape, d_out, narrow, tape.parameter_gradient(up));
+}
+
+template <class Kind>
+Kind writer_of(const Recorder& r, const Tensor& tensor) {
+  return *std::ranges::find_if(r.ops(), [&](const Op& op) {
+            return op.as<Kind>() != nullptr && op.as<Kind>()->out == tensor;
+          })->template as<Kind>();
 }
 
 Tensor ids_of(Recorder& r, const Parameter& table, const std::vector<int64_t>& ids) {
@@ -74,41 +93,36 @@ Tensor ids_of(Recorder& r, const Parameter& table, const std::vector<int64_t>& i
 
 }  // namespace
 
-void BlockDiagonal::backward(Tape& tape) const {
-  tape.emit(BlockDiagonalBackward{diagonal, tape.gradient(dense), tape.parameter_gradient(stacked)});
-}
-
-Tensor with_low_rank(Recorder& r, const Tensor& weight, const Tensor& x, const Tensor& result) {
+ThinProduct unmerged_pairs(Recorder& r, const Tensor& weight, const Tensor& x) {
   const Parameter* layer = r.parameters().merges_adapters ? nullptr : r.parameters().owner(weight);
-  if (layer == nullptr || !layer->low_rank) return result;
+  if (layer == nullptr || !layer->low_rank) return {};
   const LowRank& pairs = *layer->low_rank;
   const float usual_rate = r.exchange_dropout(pairs.dropout);
   const Tensor kept = dropout(r, x);
   r.exchange_dropout(usual_rate);
-  const Tensor narrow = thin_product(r, kept, working_weights(r, pairs.down), true);
-  const Tensor up = dense_up(r, *layer, pairs);
-  const Tensor out = r.like(result);
-  r.emit(Matmul{.a = narrow, .b = up, .out = out, .transpose_b = true, .residual = result, .full_precision = true});
-  return out;
+  return {thin_product(r, kept, working_weights(r, pairs.down), true), dense_up(r, *layer, pairs), true};
 }
 
-void merged_pairs_backward(Tape& tape, const Tensor& weight, const Tensor& x, const Tensor& d_out) {
+ThinProduct pairs_backward(Tape& tape, const Matmul& forward, const Tensor& d_out) {
   Recorder& r = tape.recorder();
-  const Parameter* layer = r.parameters().merges_adapters ? r.parameters().owner(weight) : nullptr;
-  if (layer == nullptr || !layer->low_rank) return;
-  const LowRank& pairs = *layer->low_rank;
-  const Tensor& down = working_weights(r, pairs.down);
-  const Tensor& stacked = working_weights(r, pairs.up);
-  if (suits_pair_products(*layer, pairs, stacked)) return record_pair_products(tape, *layer, pairs, x, d_out);
-  const Tensor up = dense_up(r, *layer, pairs);
-  // In this order, each activation is read again while the cache may still hold some of it.
-  const Tensor d_narrow = thin_product(r, d_out, up, false);
-  thin_gradient(tape, d_narrow, x, tape.parameter_gradient(down));
-  const Tensor narrow = thin_product(r, x, down, true);
-  if (up == stacked) return thin_gradient(tape, d_out, narrow, tape.parameter_gradient(stacked));
-  const Tensor d_up = r.temporary(up.rows, up.cols, DType::f32);
-  thin_gradient(tape, d_out, narrow, {d_up});
-  tape.emit(BlockDiagonalBackward{diagonal_of(r, pairs), d_up, tape.parameter_gradient(stacked)});
+  const Parameter* layer = forward.thin || r.parameters().merges_adapters ? r.parameters().owner(forward.b) : nullptr;
+  if (layer == nullptr || !layer->low_rank) return {};
+  if (!forward.thin) {
+    merged_pairs_backward(tape, *layer, forward.a, d_out);
+    return {};
+  }
+  const Tensor& down = working_weights(r, layer->low_rank->down);
+  const Tensor kept = layer->low_rank->dropout > 0 ? writer_of<Matmul>(r, forward.thin.a).a : forward.a;
+  const Tensor d_narrow = up_backward(tape, *layer, d_out, forward.thin.a);
+  thin_gradient(tape, d_narrow, kept, tape.parameter_gradient(down));
+  if (kept == forward.a) return {d_narrow, down};
+  if (!tape.requires_gradient(forward.a)) return {};
+  // Here, before the large product, which can then add it to its result.
+  Dropout mask = writer_of<Dropout>(r, kept);
+  mask.in = thin_product(r, d_narrow, down, false);
+  mask.out = tape.new_gradient(forward.a);
+  tape.emit(mask);
+  return {};
 }
 
 void embedded_rows_backward(Tape& tape, const Tensor& table, const Tensor& tokens, const Tensor& d_out) {

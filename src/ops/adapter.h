@@ -1,8 +1,8 @@
 // What trains beside frozen weights: low-rank pairs, and a few rows of a table. See LowRank and TrainedRows.
 //
-// A layer's pairs reach its result in one of two ways. Two thin products can add to the result, which costs passes over
-// the activations. Or the pairs are merged into a short-lived copy of the weights, which costs a pass over those and
-// leaves the large products and all their fusions as they are. `Parameters::merges_adapters` says which.
+// A layer's pairs reach its result in one of two ways. They can be the thin part of its large products, which costs work
+// for each token. Or they are merged into a short-lived copy of the weights, which costs a pass over those.
+// `Parameters::merges_adapters` says which.
 #pragma once
 
 #include <array>
@@ -12,6 +12,7 @@
 #include "ir/parameters.h"
 #include "ir/step_state.h"
 #include "ops/loss.h"
+#include "ops/matmul.h"
 
 namespace lmsmith {
 
@@ -70,7 +71,6 @@ struct BlockDiagonal {
   Tensor stacked, dense;
 
   void operands(Operands& o) { o.reads(stacked).writes(dense); }
-  void backward(Tape& tape) const;
 };
 
 struct BlockDiagonalBackward {
@@ -82,9 +82,9 @@ struct BlockDiagonalBackward {
   void operands(Operands& o) { o.reads(d_dense).writes(d_stacked); }
 };
 
-// A merged layer's backward pass has two thin products with its input, and two with its result's gradient. These are
-// the two of whichever is wider, in one pass over it, and in FP8 over the copy that the large product reads. With F the
-// block-diagonal matrix of `factor`:
+// A layer's backward pass has two thin products with its result's gradient, and if it is merged two with its input.
+// These are two of them in one pass, and in FP8 over the copy that the large product reads. With F the block-diagonal
+// matrix of `factor`:
 //   narrow = wide F        the gradient of F = wide^T other
 struct PairProducts {
   static constexpr const char* kName = "pair_products";
@@ -135,11 +135,12 @@ LMSMITH_HOST_DEVICE inline float loss_slope(float cap, float logit, float target
   return (probability - (is_target ? 1.0F : 0.0F)) * (1 - squashed * squashed);
 }
 
-// `result`, which is x times that weight, with what the weight's pairs add to it, if it has any that are not merged.
-Tensor with_low_rank(Recorder& r, const Tensor& weight, const Tensor& x, const Tensor& result);
+// What a weight's pairs add to its product with x, if it has any that are not merged.
+ThinProduct unmerged_pairs(Recorder& r, const Tensor& weight, const Tensor& x);
 
-// Backward rules call these for their frozen operands. Each does nothing where there is no such adapter.
-void merged_pairs_backward(Tape& tape, const Tensor& weight, const Tensor& x, const Tensor& d_out);
+// Backward rules call these for their frozen operands. Each does nothing where there is no such adapter. The first
+// returns what is left to add to the product that gives the input's gradient.
+ThinProduct pairs_backward(Tape& tape, const Matmul& forward, const Tensor& d_out);
 void embedded_rows_backward(Tape& tape, const Tensor& table, const Tensor& tokens, const Tensor& d_out);
 void head_rows_backward(Tape& tape, const Head& head, const Tensor& targets, const Tensor& losses,
                         const Tensor& weights);
@@ -150,6 +151,5 @@ void run_rows(const BlockDiagonal& op, Range rows);
 void run_rows(const BlockDiagonalBackward& op, Range rows);  // of `d_dense`
 void run_rows(const OneHot& op, Range rows);
 void run_rows(const SomeLogitGradients& op, Range rows);
-void run_whole(const PairProducts& op);
 
 }  // namespace lmsmith

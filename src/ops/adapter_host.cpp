@@ -2,7 +2,6 @@
 #include <numeric>
 
 #include "ops/adapter.h"
-#include "ops/byproducts.h"
 #include "ops/nf4.h"
 
 namespace lmsmith {
@@ -79,26 +78,6 @@ void run_rows(const BlockDiagonalBackward& op, Range rows) {
     for (int64_t k = 0; k < to.cols; ++k)
       sums[k] = (op.d_stacked.accumulate ? sums[k] : 0) + op.diagonal.scale * from.data<float>()[k];
   });
-}
-
-void run_whole(const PairProducts& op) {
-  const std::vector<float> wide = floats_of(op.wide), factor = floats_of(op.factor), other = floats_of(op.other);
-  const float scale = op.diagonal.scale * (op.wide_scale ? op.wide_scale.data<Fp8Scale>()->unit : 1);
-  std::vector<float> narrow(other.size());
-  std::vector<float> d_factor =
-      op.d_factor.accumulate ? floats_of(op.d_factor.tensor) : std::vector(factor.size(), 0.F);
-  for (int64_t col = 0; col < op.wide.cols; ++col) {
-    for (int64_t k = 0; k < op.other.cols; ++k) {
-      const int64_t place = op.of_input ? k * op.wide.cols + col : op.diagonal.place_of(col, k);
-      for (int64_t row = 0; place >= 0 && row < op.wide.rows; ++row) {
-        const float value = scale * wide[row * op.wide.cols + col];
-        narrow[row * op.other.cols + k] += value * factor[place];
-        d_factor[place] += value * other[row * op.other.cols + k];
-      }
-    }
-  }
-  store_floats(narrow, op.narrow);
-  store_floats(d_factor, op.d_factor.tensor);
 }
 
 void run_rows(const OneHot& op, Range rows) {

@@ -1,11 +1,21 @@
 // Every matrix product: a layer's three, the head's and Muon's.
 #pragma once
 
+#include <array>
+
 #include "ops/elementwise.h"
 
 namespace lmsmith {
 
-// out[m, n] = scale * A[m, k] B[k, n] + bias + residual_scale * residual, summed in fp32.
+// What an adapter adds to a product. It is never in FP8.
+struct ThinProduct {
+  Tensor a, b;  // [m, rank] and [rank, n]
+  bool transpose_b = false;
+
+  explicit operator bool() const { return static_cast<bool>(a); }
+};
+
+// out[m, n] = scale * (A[m, k] B[k, n] + thin) + bias + residual_scale * residual, summed in fp32.
 struct Matmul {
   static constexpr const char* kName = "matmul";
   Tensor a, b;               // of one type, or both FP8
@@ -31,6 +41,8 @@ struct Matmul {
   bool keeps_derivative = false;
   bool reads_result = false;  // `activation_input` is squared ReLU's result, whose root gives the derivative
 
+  ThinProduct thin;
+
   int64_t m() const { return out.rows / batch; }
   int64_t n() const { return out.cols; }
   int64_t k() const { return transpose_a ? a.rows / batch : a.cols; }
@@ -38,11 +50,15 @@ struct Matmul {
   const Tensor& result() const { return activated.size() > 0 ? activated : out; }
 
   void operands(Operands& o) {
-    also.operands(o.reads(a, b, bias, residual, a_scale, b_scale, activation_input).writes(out, activated));
+    also.operands(o.reads(a, b, bias, residual, a_scale, b_scale, activation_input, thin.a, thin.b).writes(out, activated));
   }
-  double flops() const { return 2 * static_cast<double>(out.size()) * static_cast<double>(k()); }
+  double flops() const { return 2 * static_cast<double>(out.size()) * static_cast<double>(k() + thin.a.cols); }
   void backward(Tape& tape) const;
 };
+
+// For kernels that cannot add a thin product to their sums: the two products that do the same, one after the other.
+// The thin one is first, since rounding it onto the larger result would erase much of it.
+std::array<Matmul, 2> in_two_steps(const Matmul& op);
 
 // x weight^T + bias, for a weight of [outputs, inputs].
 Tensor linear(Recorder& r, const Tensor& x, const Tensor& weight, const Tensor& bias = {});

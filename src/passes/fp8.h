@@ -35,6 +35,12 @@ struct Rescale {
   void operands(Operands& o) { o.updates(scales); }
 };
 
+// That op, on the host.
+inline void rescale_all(const Rescale& op) {
+  for (int64_t i = 0; i < op.scales.rows; ++i)
+    rescale(op.scales.data<Fp8Slot>()[i].scale, static_cast<Fp8Operand>(i % kFp8Operands));
+}
+
 // Before the first step, run a micro-batch and then `rescale` this many times. A gradient is measured only as well as
 // those above it were scaled, so once is not enough.
 constexpr int kFp8CalibrationRounds = 3;

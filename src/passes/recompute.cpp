@@ -19,10 +19,9 @@ size_t forward_size_of(const Ops& ops) {
   return 0;
 }
 
-// An adapter's thin product adds only to its own layer's result.
 bool adds_to_stream(const Op& op) {
   const auto* product = op.as<Matmul>();
-  return op.as<Add>() != nullptr || (product != nullptr && product->residual && !product->full_precision);
+  return op.as<Add>() != nullptr || (product != nullptr && product->residual);
 }
 
 // A product with a fused activation is not free, but its two wide results are half of what a block keeps.

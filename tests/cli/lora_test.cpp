@@ -49,10 +49,11 @@ TEST_P(Lora, TrainsEveryKindOfModelResumesExactlyAndMergesToTheSameLoss) {
 
 TEST_P(Lora, SurvivesKillsInTheDevicesFastestPrecision) {
   train("base", model_flags("llama") + "--steps 2");
-  const std::vector<Precision> precisions = open_backend(GetParam())->info().precisions;
+  const DeviceInfo device = open_backend(GetParam())->info();
+  const bool fp8 = device.kind == DeviceKind::cuda && std::ranges::count(device.precisions, Precision::fp8) > 0;
   const std::string flags =
       here(fmt::format("{} {} --init base --quantize nf4 --steps 40 --micro-batch 2 --save-every 4 --precision {}",
-                       model_flags("llama"), kTuning, std::ranges::count(precisions, Precision::fp8) ? "fp8" : "bf16"));
+                       model_flags("llama"), kTuning, fp8 ? "fp8" : "bf16"));
   train("whole", flags);
   const uintmax_t line = fs::file_size(folder_ / "whole/metrics.jsonl") / 40;
   int landed = 0;

@@ -138,7 +138,7 @@ TEST_F(Commands, TrainRefusesBadInputBeforeWritingAnything) {
       {"--opt sgd", {"sgd", "adamw"}},
       {"--model bert", {"bert", "gpt2-124m"}},
       {"--precision fp4", {"fp4", "bf16"}},
-      {"--precision fp8", {"cannot compute in fp8", "bf16"}},
+      {"--precision fp16", {"cannot compute in fp16", "bf16"}},
       {"--device tpu", {"tpu", "cpu"}},
       {"--memory-limit 1MiB", {"1.0 MiB", "--memory-limit"}},
       {"--width 1000000 --heads 1000", {"needs at least", "--width"}},

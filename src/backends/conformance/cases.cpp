@@ -453,6 +453,22 @@ Case adapted_layer(int64_t rows, int64_t inputs, int64_t outputs, const LoraConf
       .adapted = adapted};
 }
 
+// Every matrix gets a pair that is not merged. Only those and the inputs train.
+Case with_pairs(Case test, int64_t rank, double dropout = 0) {
+  test.name += fmt::format(", LoRA {}{}, unmerged", rank, dropout > 0 ? " with dropout" : "");
+  test.only_bf16 = test.for_gpu;
+  test.adapted = [lora = LoraConfig{rank, 24, dropout}](std::vector<Parameter> list) {
+    for (int id = 0, count = static_cast<int>(list.size()); id < count; ++id) {
+      list[id].frozen = list[id].role != Role::embedding;
+      if (list[id].role != Role::matrix) continue;
+      give_pairs(list, id, lora, {{0, list[id].rows}});
+      list.back().init = Init::normal(0.1);
+    }
+    return Parameters(std::move(list));
+  };
+  return test;
+}
+
 // The pairs start away from zero, so that they count. A table starts with the values of its trained rows.
 Case adapted_model(ModelConfig config, int64_t length, LoraConfig lora, const std::vector<std::string>& targets,
                    bool merged) {
@@ -514,6 +530,7 @@ std::vector<Case> make_cases() {
       normalisation(false, true, 70, 30),
       normalisation(false, false, 9, 1600),
       normalisation(true, true, 5, 9001),
+      normalisation(false, false, 3, 2056),
       for_gpu(normalisation(true, true, 9000, 136)),
       for_gpu(norm_between_products(true, 12064, 768)),  // a consumer has two tiles, and the last is one warp's
       for_gpu(norm_between_products(false, 16800, 384)),
@@ -713,6 +730,15 @@ std::vector<Case> make_cases() {
       adapted_layer(144, 16, 688, {.rank = 8, .alpha = 4, .nf4 = true}, {{16, 544}, {560, 624}, {624, 688}}),
       for_gpu(adapted_layer(400, 128, 1152, {.rank = 64, .alpha = 64, .nf4 = true}, {{0, 576}, {576, 1152}})),
       for_gpu(adapted_layer(272, 1088, 320, {.rank = 16, .alpha = 16}, {{0, 320}})),
+      with_pairs(product(48, 64, 160, true), 8),
+      with_pairs(product(32, 16, 48, false), 4, 0.25),
+      with_pairs(feed_forward(gelu, 5, 6, 10), 3),
+      with_pairs(for_gpu(product(304, 400, 16, false)), 8),
+      with_pairs(for_gpu(residual_product(304, 16, 400)), 24),
+      with_pairs(for_gpu(feed_forward(gelu, 160, 336, 448)), 16),
+      with_pairs(for_gpu(feed_forward(swiglu, 288, 80, 512)), 72),
+      with_pairs(for_gpu(feed_forward(relu2, 32, 4112, 64)), 16),  // a block holds each row of the frozen norms
+      with_pairs(for_gpu(norm_between_products(false, 5632, 1088)), 8),
       adapted_model(odd_gpt2, 1, {.rank = 3, .alpha = 5, .nf4 = true}, {}, true),
       adapted_model(odd_gpt2, 11, {.rank = 40, .alpha = 40, .rows = {{"token_embd.weight", {258, 0, 1}}}}, {}, true),
       adapted_model(small_llama, 1, {.rank = 4, .alpha = 8, .dropout = 0.25}, {"q_proj", "v_proj", "down_proj"}, false),

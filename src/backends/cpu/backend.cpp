@@ -15,12 +15,18 @@ void Context::gather(int64_t parts, int64_t offset, const Total& total) const {
   for (int64_t part = 0; part < parts; ++part) add_scaled(total.tensor, 1, of_part(part) + offset, total.tensor.size());
 }
 
+Tensor Context::shared(DType type, int64_t rows, int64_t cols, const Tensor& before) const {
+  auto* start = reinterpret_cast<std::byte*>(of_part(most_parts(pool.threads())));
+  const int64_t offset = before.offset + before.bytes();
+  return {INT32_MAX, type, offset, rows, cols, start + offset};
+}
+
 Scratch Kernels::scratch_for(const Op& op) const {
   const auto found = scratch_.find(op.name());
   if (found == scratch_.end()) return {};
   const Scratch wanted = found->second(op);
   constexpr int64_t kLine = kCacheLine / sizeof(float);
-  return {round_up(wanted.per_thread, kLine), round_up(wanted.per_part, kLine)};
+  return {round_up(wanted.per_thread, kLine), round_up(wanted.per_part, kLine), wanted.shared};
 }
 
 namespace {
@@ -30,7 +36,7 @@ class CpuBackend final : public HostBackend, Target {
   CpuBackend(int threads, Units for_bf16)
       : info_{.kind = DeviceKind::cpu,
               .name = os::processor_name(),
-              .precisions = {Precision::fp32, Precision::bf16},
+              .precisions = {Precision::fp32, Precision::bf16, Precision::fp8},
               .fastest = for_bf16 == Units::fp32 ? Precision::fp32 : Precision::bf16,
               .threads = threads},
         context_(threads, for_bf16),
@@ -42,6 +48,7 @@ class CpuBackend final : public HostBackend, Target {
       add(kernels_);
     }
     add_adapter_kernels(kernels_);
+    add_fp8_kernels(kernels_);
   }
 
   const DeviceInfo& info() const override { return info_; }
@@ -63,16 +70,20 @@ class CpuBackend final : public HostBackend, Target {
  private:
   bool offers(const Op& fused) const override {
     if (const auto* op = fused.as<Matmul>()) {
-      return op->out && !op->keeps_derivative && !is_gated(op->activation) && !op->also.fp8_scale &&
+      return op->out && !op->thin && !op->keeps_derivative && !is_gated(op->activation) && !op->also.fp8_scale &&
              (!op->activates() || op->activated) && (!op->also.column_sums || op->batch == 1);
     }
     const auto* op = fused.as<NormBackward>();
     return op != nullptr && op->d_in && !op->also.fp8_scale;
   }
 
+  std::string why_slow(const Op& /*op*/, Precision precision) const override {
+    return precision == Precision::fp8 ? "a CPU rounds as FP8 does but multiplies in bf16, so --precision bf16 is faster" : "";
+  }
+
   int64_t scratch_bytes(const Op& op) const override {
     const Scratch wanted = kernels_.scratch_for(op);
-    return (wanted.per_thread * info_.threads + wanted.per_part * most_parts(info_.threads)) * size_of(DType::f32);
+    return (wanted.per_thread * info_.threads + wanted.per_part * most_parts(info_.threads) + wanted.shared) * size_of(DType::f32);
   }
 
   std::function<void()> prepare(const Op& op) override {

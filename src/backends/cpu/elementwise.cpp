@@ -1,5 +1,6 @@
 // The ops that treat every element alike, and column sums.
 #include "backends/cpu/activation.h"
+#include "backends/cpu/fp8.h"
 #include "backends/cpu/kernels.h"
 #include "core/random.h"
 #include "ir/step_state.h"
@@ -98,6 +99,8 @@ void dropout(const Dropout& op, Context& context) {
 }
 
 void derive(const Derive& op, Context& context) {
+  if (op.also.fp8_scale) quantise(op.in, op.also, context);
+  if (!op.also.column_sums) return;
   const int64_t parts = context.split(op.in.rows, op.in.cols, [&](Part part) {
     float* sums = context.of_part(part.index);
     std::fill_n(sums, op.in.cols, 0.0F);

@@ -12,6 +12,7 @@ namespace lmsmith::cpu {
 struct Scratch {
   int64_t per_thread = 0;
   int64_t per_part = 0;  // for each of `most_parts`
+  int64_t shared = 0;
 };
 
 // A run of rows or elements. How the work is cut depends on its size and the number of threads alone.
@@ -34,6 +35,8 @@ struct Context {
   // This op's Scratch, aligned for vectors.
   float* of_thread(int thread) const { return scratch + thread * wanted.per_thread; }
   float* of_part(int64_t part) const { return of_thread(pool.threads()) + part * wanted.per_part; }
+  // A matrix in its shared part, after `before`.
+  Tensor shared(DType type, int64_t rows, int64_t cols, const Tensor& before = {}) const;
   // kWorkspaceFloats that are the same for every op, and so stay in the thread's cache.
   float* workspace(int thread) const { return workspaces + thread * kWorkspaceFloats; }
 
@@ -87,6 +90,7 @@ void add_attention_kernels(Kernels& kernels);
 void add_decoding_kernels(Kernels& kernels);
 void add_elementwise_kernels(Kernels& kernels);
 void add_embed_kernels(Kernels& kernels);
+void add_fp8_kernels(Kernels& kernels);
 void add_loss_kernels(Kernels& kernels);
 void add_low_bit_kernels(Kernels& kernels);
 void add_matmul_kernels(Kernels& kernels);

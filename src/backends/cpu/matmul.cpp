@@ -1,12 +1,12 @@
 // Matrix products. The output is cut into blocks, one a task. A task packs a slab of B so that it lies in the L2 cache
 // in the order that tiles read it, and passes A over it a band of rows at a time. Each band is finished (rounded,
 // activated, summed) while it is still in the cache, and fetches what the next one needs while it multiplies.
-#include "ops/matmul.h"
+#include "backends/cpu/matmul.h"
 
 #include <limits>
 
 #include "backends/cpu/activation.h"
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/fp8.h"
 #include "backends/cpu/pack.h"
 
 namespace lmsmith::cpu {
@@ -209,22 +209,6 @@ class BlockMultiplier {
   Array column_sums_;
 };
 
-void multiply_blocks(const Matmul& op, Context& context) {
-  const Grid grid(op, context.units_for(op.a.dtype), context.pool.threads());
-  if (!op.also.column_sums) {
-    return context.pool.run(grid.size(), [&](int64_t i, int thread) {
-      BlockMultiplier(op, context, thread, {}).run(grid[i], grid[i + 1]);
-    });
-  }
-  const int64_t parts = context.split(grid.size(), op.out.size(), [&](Part part) {
-    float* sums = context.of_part(part.index);
-    std::fill_n(sums, op.n(), 0.0F);
-    for (int64_t i = part.begin; i < part.end; ++i)
-      BlockMultiplier(op, context, part.thread, sums).run(grid[i], grid[i + 1]);
-  });
-  context.gather(parts, 0, op.also.column_sums);
-}
-
 // A word holds one f32, or two bf16, which one instruction each turns into floats.
 template <int kTerms>
 HWY_INLINE Vec term_of(Vec words, int term) {
@@ -317,17 +301,48 @@ bool has_few_rows(const Matmul& op) {
   return op.m() <= kFewRows && in_vectors && op.transpose_b && !op.transpose_a && op.batch == 1 && !op.also.column_sums;
 }
 
-void matmul(const Matmul& op, Context& context) {
+void multiply_large(const Matmul& op, Context& context) {
+  if (is_fp8(op.a.dtype)) {
+    Matmul wide = op;
+    wide.a = widened(op.a, context);
+    wide.b = widened(op.b, context, wide.a);
+    wide.scale *= unit_of(op.a_scale) * unit_of(op.b_scale);
+    return multiply_blocks(wide, context);
+  }
   if (!has_few_rows(op)) return multiply_blocks(op, context);
   op.a.dtype == DType::f32 ? multiply_few_rows<1>(op, context) : multiply_few_rows<2>(op, context);
 }
 
+void matmul(const Matmul& op, Context& context) {
+  if (!op.thin) return multiply_large(op, context);
+  const auto [thin, large] = in_two_steps(op);
+  multiply_blocks(thin, context);
+  multiply_large(large, context);
+}
+
 Scratch matmul_scratch(const Matmul& op) {
   return {.per_thread = has_few_rows(op) ? round_up(op.m(), kRowsTogether) * (op.n() + op.k()) : 0,
-          .per_part = op.also.column_sums ? op.n() : 0};
+          .per_part = op.also.column_sums ? op.n() : 0,
+          .shared = is_fp8(op.a.dtype) ? (op.a.size() + op.b.size()) / 2 : 0};
 }
 
 }  // namespace
+
+void multiply_blocks(const Matmul& op, Context& context) {
+  const Grid grid(op, context.units_for(op.a.dtype), context.pool.threads());
+  if (!op.also.column_sums) {
+    return context.pool.run(grid.size(), [&](int64_t i, int thread) {
+      BlockMultiplier(op, context, thread, {}).run(grid[i], grid[i + 1]);
+    });
+  }
+  const int64_t parts = context.split(grid.size(), op.out.size(), [&](Part part) {
+    float* sums = context.of_part(part.index);
+    std::fill_n(sums, op.n(), 0.0F);
+    for (int64_t i = part.begin; i < part.end; ++i)
+      BlockMultiplier(op, context, part.thread, sums).run(grid[i], grid[i + 1]);
+  });
+  context.gather(parts, 0, op.also.column_sums);
+}
 
 void add_matmul_kernels(Kernels& kernels) { kernels.add(matmul, matmul_scratch); }
 

@@ -9,7 +9,8 @@ void multiply(const Matmul& op, Context& context) {
   if constexpr (hopper::kBuilt) {
     if (hopper_takes(context.abilities, op)) return hopper::multiply(op, context);
   }
-  context.blas->multiply(op, context.scratch, context);
+  if (!op.thin) return context.blas->multiply(op, context.scratch, context);
+  for (const Matmul& step : in_two_steps(op)) context.blas->multiply(step, context.scratch, context);
 }
 
 }  // namespace

@@ -92,7 +92,7 @@ class GraphRoutine final : public Runnable {
     for (const Op& op : ops_) {
       const auto* product = op.as<Matmul>();
       if (product != nullptr && !hopper_takes(context_.abilities, *product))
-        context_.blas->tune(*product, op.scratch, context_);
+        context_.blas->tune(product->thin ? in_two_steps(*product)[1] : *product, op.scratch, context_);
       if (const auto* head = op.as<HeadGradient>()) {
         ScratchArena arena(op.scratch);
         const Tensor workspace = HeadScratch{arena, context_.abilities, *head}.workspace;

@@ -80,8 +80,8 @@ bool hopper_can_activate(const Matmul& op) {
 
 bool hopper_can(const Abilities& abilities, const Matmul& op) {
   if (!abilities.hopper_kernels || op.transpose_a || op.batch != 1 || op.result().dtype != DType::bf16) return false;
-  if (!std::ranges::all_of(std::array{op.a, op.b, op.out, op.bias}, has_aligned_rows)) return false;
-  if (is_fp8(op.a.dtype) && op.k() > kLongestFastFp8Sum) return false;
+  if (!std::ranges::all_of(std::array{op.a, op.b, op.out, op.bias, op.thin.a, op.thin.b}, has_aligned_rows)) return false;
+  if (is_fp8(op.a.dtype) && (op.k() > kLongestFastFp8Sum || op.thin)) return false;
   const bool forward = op.transpose_b && op.a.dtype != DType::e5m2;
   if ((op.bias && !forward) || (op.also.column_sums && forward)) return false;
   if (op.activation == Activation::none) return op.residual_scale == 1 && !op.also.any();
@@ -108,6 +108,11 @@ bool hopper_takes_norm(const Abilities& abilities, const Matmul& op, bool backwa
 bool beats_library(const Abilities& abilities, const Matmul& op) {
   const int64_t tiles = 2 * ceil_div(op.m(), 256) * ceil_div(op.n(), kHopperTileCols);
   const int64_t covered = round_up(tiles, abilities.multiprocessors) * 128 * kHopperTileCols;
+  if (op.thin) {
+    // What the library's further passes over the result cost an element, and its better main loop, in terms of the sum.
+    const int64_t saved = (op.residual ? 1600 : 800) - op.k() / 32;
+    return (covered - op.out.size()) * op.k() <= saved * op.out.size();
+  }
   const bool fills = 100 * op.m() * op.n() >= (op.residual ? 88 : 95) * covered && tiles > abilities.multiprocessors;
   return fills && op.k() <= (op.residual ? 8192 : 4096);
 }
@@ -160,6 +165,7 @@ bool CudaTarget::offers(const Op& fused) const {
   if (const auto* op = fused.as<Matmul>()) {
     // In a batch that is being decoded, half of each cluster would have no rows.
     if (op->activates() && !op->out && op->a.dtype == DType::bf16 && op->m() <= 128) return false;
+    if (op->thin && op->residual) return hopper_takes(abilities_, *op);  // two steps would round the thin product away
     return !needs_own_epilogue(*op) || hopper_can(abilities_, *op);
   }
   if (const auto* op = fused.as<Attention>()) return attention_has_byproducts(abilities_, *op);

@@ -49,6 +49,8 @@ void matmul(const Matmul& op) {
   const Matrix bias(op.bias, 1, n, 0);
   Matrix out(op.residual, op.out.rows, n, 0);
   const double scale = op.scale * unit_of(op.a_scale) * unit_of(op.b_scale);
+  const Matrix thin_a(op.thin.a);
+  const Matrix thin_b(op.thin.b);
   for (int64_t row = 0; row < out.rows(); ++row) {
     const int64_t product = row / m;
     for (int64_t j = 0; j < n; ++j) {
@@ -57,7 +59,9 @@ void matmul(const Matmul& op) {
         sum += (op.transpose_a ? a(product * k + p, row % m) : a(row, p)) *
                (op.transpose_b ? b(product * n + j, p) : b(product * k + p, j));
       }
-      out(row, j) = scale * sum + bias[j] + op.residual_scale * out(row, j);
+      double thin = 0;
+      for (int64_t p = 0; p < thin_a.cols(); ++p) thin += thin_a(row, p) * (op.thin.transpose_b ? thin_b(j, p) : thin_b(p, j));
+      out(row, j) = scale * sum + op.scale * thin + bias[j] + op.residual_scale * out(row, j);
     }
   }
   out.store(op.out);

@@ -68,12 +68,6 @@ void descend(const Descend& op) {
     move_weights(op.descent, Matrix(op.direction), op.direction_scale);
 }
 
-void rescale_all(const Rescale& op) {
-  for (int64_t i = 0; i < op.scales.rows; ++i) {
-    rescale(op.scales.data<Fp8Slot>()[i].scale, static_cast<Fp8Operand>(i % kFp8Operands));
-  }
-}
-
 }  // namespace
 
 void add_update_kernels(Kernels& kernels) {

@@ -11,13 +11,14 @@
 namespace lmsmith {
 namespace {
 
-constexpr std::array kActivationNames{"", "gelu", "relu2", "swiglu", "tanh", "sigmoid"};
+constexpr std::array kActivationNames{"", "gelu", "relu2", "swiglu", "tanh", "sigmoid", "exact_gelu", "geglu"};
 
 // BLAS's letters: T for an operand that is stored transposed.
 std::string name_of(const Matmul& op) {
   std::string name = fmt::format("matmul {}{} {}x{}x{}", op.transpose_a ? 'T' : 'N', op.transpose_b ? 'T' : 'N', op.m(),
                                  op.n(), op.k());
   if (op.batch > 1) name += fmt::format(" batch {}", op.batch);
+  if (op.thin) name += " +thin";
   if (op.bias) name += " +bias";
   if (op.residual && op.residual != op.out) name += " +residual";
   if (op.activation != Activation::none) {

@@ -28,13 +28,30 @@ Pass training_pass(const StepLayout& layout, const BatchTensors& batch = {}, boo
           .seed = layout.config.seed};
 }
 
+// Whether the target has a kernel for a square layer of that many rows, with its thin product.
+bool folds_thin_products(const StepConfig& config, int64_t rows, const Target& target) {
+  const auto matrix = [&](int64_t height, int64_t cols) {
+    return Tensor{.buffer = 0, .dtype = storage_type(config.precision), .rows = height, .cols = cols};
+  };
+  const int64_t width = config.model.width;
+  const Tensor x = matrix(rows, width);
+  return target.offers(Matmul{.a = x,
+                              .b = matrix(width, width),
+                              .out = x,
+                              .transpose_b = true,
+                              .residual = x,
+                              .thin = {matrix(rows, config.lora.rank), matrix(width, config.lora.rank), true}});
+}
+
 // See ops/adapter.h. Weights in NF4 or FP8 are copied anyway, and dropout has to come between a pair and its input.
 bool merging_pays(const StepConfig& config, const Strategy& strategy, const Target& target) {
-  if (!config.lora || config.lora.dropout > 0 || !target.offers(MergeWeight{})) return false;
+  if (!config.lora || config.lora.dropout > 0) return false;
+  if (config.precision == Precision::fp8) return true;
+  if (!target.offers(MergeWeight{})) return false;
   const int64_t rows = config.packs() ? std::min<int64_t>(strategy.micro_tokens,
                                                           std::llround(config.tokens_a_step()) / config.sharing.ranks)
                                       : strategy.micro_batch * config.seq;
-  return config.lora.nf4 || config.precision == Precision::fp8 || rows >= config.model.width;
+  return config.lora.nf4 || rows >= config.model.width * (folds_thin_products(config, rows, target) ? 4 : 1);
 }
 
 Ops record_micro_batch(Program& program, const StepLayout& layout, const Target& target, const BatchTensors& batch,

@@ -209,7 +209,7 @@ void launch_for(const Matmul& op, const Context& context, const ActivationArgume
                                   : launch_gemm<Inputs::bf16_by_row, BackwardEpilogue<kKind, DType::bf16>>;
   if (op.a.dtype == DType::e4m3) launcher = launch_gemm<Inputs::e4m3, ForwardEpilogue<kKind, DType::e4m3>>;
   if (op.a.dtype == DType::e5m2) launcher = launch_gemm<Inputs::e5m2, BackwardEpilogue<kKind, DType::e5m2>>;
-  launcher(context, op.a, op.b, arguments);
+  launcher(context, op.a, op.b, op.thin, arguments);
 }
 
 }  // namespace

@@ -173,7 +173,7 @@ void launch_exponentials(const Context& context, const Tensor& hidden, const Ten
   constexpr bool kFp8 = kInputs == Inputs::e4m3;
   const auto product = arguments.soft_cap > 0 ? launch_gemm<kInputs, ExponentialEpilogue<kFp8, true>>
                                               : launch_gemm<kInputs, ExponentialEpilogue<kFp8, false>>;
-  product(context, hidden, weight, {arguments, TileDestination::of(result)});
+  product(context, hidden, weight, {}, {arguments, TileDestination::of(result)});
 }
 
 // Each row's sum of E.

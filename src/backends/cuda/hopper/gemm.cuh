@@ -3,6 +3,7 @@
 // At k = 768 an activation takes a third as long as the mainloop, and libraries run one after the other. Here two
 // consumer warpgroups take 128 x 192 tiles alternately: one runs its WGMMA mainloop while the other runs its epilogue.
 // A producer warp fills the pipeline by TMA. A cluster's two blocks share their columns, and each multicasts half of B.
+// An adapter's thin product is one more stage of the same sum.
 //
 // Each consumer thread has an Epilogue:
 //   static constexpr bool kDealt;    the accumulators are in the order that FP8 results need: see Fragments
@@ -39,10 +40,12 @@ enum class TileOrder : uint8_t {
 
 struct GemmShape {
   int m, n, k;
-  int band;  // its height in pairs of tiles
+  int band;    // its height in pairs of tiles
+  int thin_k;  // 0 without a thin product
 
   LMSMITH_HOST_DEVICE int pairs_down() const { return (m + 2 * kTileRows - 1) / (2 * kTileRows); }
   LMSMITH_HOST_DEVICE int tiles_across() const { return (n + kTileCols - 1) / kTileCols; }
+  __device__ int depth(int stage) const { return (k + stage - 1) / stage * stage + thin_k; }
   LMSMITH_HOST_DEVICE int jobs() const { return pairs_down() * tiles_across(); }
 
   // The corner of this block's tile.
@@ -52,6 +55,10 @@ struct GemmShape {
     const int within = job - top * tiles_across();
     return {(2 * (top + within % height) + static_cast<int>(blockIdx.x % 2)) * kTileRows, within / height * kTileCols};
   }
+};
+
+struct FactorMaps {
+  CUtensorMap a, b;
 };
 
 // The corner of a warp's 32 rows of a tile.
@@ -151,14 +158,16 @@ __device__ void wgmma(float (&sums)[96], uint64_t a, uint64_t b) {
 }
 
 template <Inputs kInputs, bool kDealt, bool kGated>
-__device__ void produce(Stages pipeline, const CUtensorMap& a, const CUtensorMap& b, const GemmShape& shape) {
+__device__ void produce(Stages pipeline, const FactorMaps& large, const FactorMaps& thin, const GemmShape& shape) {
   constexpr auto kLoad = kDealt ? tma_load_dealt : tma_load;
   constexpr auto kMulticast = kDealt ? tma_multicast_dealt : tma_multicast;
   const int half = static_cast<int>(blockIdx.x % 2);
   for (int job = static_cast<int>(blockIdx.x / 2); job < shape.jobs(); job += static_cast<int>(gridDim.x / 2)) {
     const int2 corner = shape.corner(job);
 #pragma unroll 1
-    for (int k = 0; k < shape.k; k += stage_depth(kInputs), ++pipeline) {
+    for (int done = 0; done < shape.depth(stage_depth(kInputs)); done += stage_depth(kInputs), ++pipeline) {
+      const auto& [a, b] = done < shape.k ? large : thin;
+      const int k = done < shape.k ? done : (done - shape.k) / stage_depth(kInputs) * stage_depth(kInputs);
       const uint32_t b_tile = pipeline.stage() + kTileBytesA;
       pipeline.wait_empty();
       pipeline.full().arrive_expecting(Stages::kStageBytes);
@@ -200,7 +209,7 @@ __device__ void consume(Stages pipeline, int warp, const GemmShape& shape,
                         const typename Epilogue::Arguments& arguments) {
   const int consumer = warp / 4;
   const int pairs = static_cast<int>(gridDim.x / 2);
-  const int k_tiles = (shape.k + stage_depth(kInputs) - 1) / stage_depth(kInputs);
+  const int k_tiles = (shape.depth(stage_depth(kInputs)) + stage_depth(kInputs) - 1) / stage_depth(kInputs);
   const auto release_previous = [&] {
     if (lane() < 2) (pipeline - 1).empty().arrive_in(lane());
   };
@@ -235,7 +244,7 @@ __device__ void consume(Stages pipeline, int warp, const GemmShape& shape,
 
 template <Inputs kInputs, class Epilogue>
 __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(3 * kWarpgroup, 1)
-    gemm_kernel(const __grid_constant__ CUtensorMap a, const __grid_constant__ CUtensorMap b,
+    gemm_kernel(const __grid_constant__ FactorMaps large, const __grid_constant__ FactorMaps thin,
                 const __grid_constant__ GemmShape shape,
                 const __grid_constant__ typename Epilogue::Arguments arguments) {
   const Stages pipeline{shared_start(), shared_start() + Stages::kBytes + 2 * kStagingBytes};
@@ -243,7 +252,7 @@ __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(3 * kWarpgroup, 1)
   sync_cluster();
   if (const int warp = uniform_warp(); warp < 4) {
     give_up_registers<24>();
-    if (warp == 0 && elected()) produce<kInputs, Epilogue::kDealt, Epilogue::kGated>(pipeline, a, b, shape);
+    if (warp == 0 && elected()) produce<kInputs, Epilogue::kDealt, Epilogue::kGated>(pipeline, large, thin, shape);
   } else {
     claim_registers<240>();
     consume<kInputs, Epilogue>(pipeline, warp - 4, shape, arguments);
@@ -252,7 +261,7 @@ __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(3 * kWarpgroup, 1)
 }
 
 template <Inputs kInputs, class Epilogue, TileOrder kOrder = TileOrder::in_bands>
-void launch_gemm(const Context& context, const Tensor& a, const Tensor& b,
+void launch_gemm(const Context& context, const Tensor& a, const Tensor& b, const ThinProduct& thin,
                  const typename Epilogue::Arguments& arguments) {
   constexpr bool kByRow = kInputs == Inputs::bf16_by_row;
   static constexpr auto kKernel = gemm_kernel<kInputs, Epilogue>;
@@ -265,12 +274,15 @@ void launch_gemm(const Context& context, const Tensor& a, const Tensor& b,
     return std::max(clusters, 1);
   }();
   const GemmShape shape{static_cast<int>(a.rows), static_cast<int>(kByRow ? b.cols : b.rows), static_cast<int>(a.cols),
-                        kOrder == TileOrder::in_bands ? 8 : 1};
+                        kOrder == TileOrder::in_bands ? 8 : 1, static_cast<int>(thin.a.cols)};
   const int pairs = resident_pairs - (kOrder == TileOrder::by_rows ? resident_pairs % shape.tiles_across() : 0);
   const int b_rows = kByRow || Epilogue::kGated ? 32 : kTileCols / 2;
-  launch(context, kKernel, {dim3(2 * std::min(pairs, shape.jobs())), 3 * kWarpgroup, kGemmSharedBytes},
-         Epilogue::kDealt ? dealing_tensor_map(a, kTileRows, 1) : tensor_map(a, kTileRows),
-         Epilogue::kDealt ? dealing_tensor_map(b, b_rows, 2) : tensor_map(b, b_rows), shape, arguments);
+  const auto maps_of = [&](const Tensor& left, const Tensor& right) {
+    return Epilogue::kDealt ? FactorMaps{dealing_tensor_map(left, kTileRows, 1), dealing_tensor_map(right, b_rows, 2)}
+                            : FactorMaps{tensor_map(left, kTileRows), tensor_map(right, b_rows)};
+  };
+  launch(context, kKernel, {dim3(2 * std::min(pairs, shape.jobs())), 3 * kWarpgroup, kGemmSharedBytes}, maps_of(a, b),
+         thin ? maps_of(thin.a, thin.b) : FactorMaps{}, shape, arguments);
 }
 
 }  // namespace lmsmith::cuda::hopper

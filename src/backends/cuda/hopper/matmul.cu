@@ -108,7 +108,7 @@ void multiply(const Matmul& op, Context& context) {
   if (op.activation == Activation::relu2)
     launcher = launch_gemm<Inputs::bf16_by_row, LinearEpilogue<Activation::relu2>>;
   if (op.reads_result) launcher = launch_gemm<Inputs::bf16_by_row, LinearEpilogue<Activation::relu2, true>>;
-  launcher(context, op.a, op.b,
+  launcher(context, op.a, op.b, op.thin,
            {TileDestination::of(op.out), ProductScale::of(op), op.bias.data<Bf16>(),
             (op.residual ? op.residual : op.activation_input).data<Bf16>()});
 }

@@ -422,7 +422,7 @@ void launch_with(const Matmul& op, const typename Epilogue::Arguments& arguments
   check(cudaMemsetAsync(scratch.row_sums, 0, scratch.bytes, context.stream), "zeroing memory");
   const auto launcher = is_fp8(op.a.dtype) ? launch_gemm<kFp8, Epilogue, TileOrder::by_rows>
                                            : launch_gemm<kBf16, Epilogue, TileOrder::by_rows>;
-  launcher(context, op.a, op.b, arguments);
+  launcher(context, op.a, op.b, op.thin, arguments);
 }
 
 Destination destination_of(const Tensor& matrix, const Byproducts& also) {

@@ -2,7 +2,8 @@
 //
 // The matrix goes from memory straight into fragments. Their columns are then out of order, which neither sum minds.
 // A warp walks down 64 columns, and keeps their sums over rows in registers. Sums over columns meet in shared memory.
-// A second kernel adds up what the blocks leave, in a fixed order.
+// A second kernel adds up what the blocks leave, in a fixed order. The matrix is first to leave the cache, so that the
+// layer's other side may stay there between its own two products.
 #include <cuda_fp8.h>
 
 #include "backends/cuda/kernels/adapter.h"
@@ -113,7 +114,7 @@ __global__ void __launch_bounds__(kPairThreads, 2) pair_kernel(PairArguments op)
       const auto* wide = reinterpret_cast<const uint4*>(op.wide + (int64_t{row} * op.cols + col) * Loaded::kBytes);
 #pragma unroll
       for (int i = 0; i < Loaded::kBytes; ++i)
-        band.words[half][i] = row < bottom && col + 4 * i * Loaded::kPerLoad < strip.end ? wide[4 * i] : uint4{};
+        band.words[half][i] = row < bottom && col + 4 * i * Loaded::kPerLoad < strip.end ? __ldcs(wide + 4 * i) : uint4{};
       const int k = group + fragment_col(0);
       const auto* other = reinterpret_cast<const uint32_t*>(op.other + row * op.narrow_cols + strip.part * op.rank + k);
 #pragma unroll

@@ -16,9 +16,23 @@ std::string why_attention_is_slow(const Abilities& abilities, const Attention& o
     if (op.heads.size > kLargestMmaHead) return fmt::format("{} take heads of at most {}", start, kLargestMmaHead);
     return start + " need --precision bf16 or fp16";
   }
-  if (op.heads.size % kTensorCoreMultiple == 0) return {};
-  return fmt::format("attention loads one element at a time, since a head of {} is not a multiple of {}", op.heads.size,
-                     kTensorCoreMultiple);
+  if (op.heads.size % kTensorCoreMultiple != 0) {
+    return fmt::format("attention loads one element at a time, since a head of {} is not a multiple of {}",
+                       op.heads.size, kTensorCoreMultiple);
+  }
+  if (abilities.capability == 90 && !abilities.hopper_kernels)
+    return "attention and GEMMs miss Hopper's own kernels, since this build has no code for sm_90a";
+  if (const int64_t padded = hopper_head_size(op.heads); 2 * padded >= 3 * op.heads.size)
+    return fmt::format("attention pads heads of {} to {}, since its kernels take 64, 128 or 256", op.heads.size,
+                       padded);
+  return {};
+}
+
+// Each half of a head moves in packs.
+std::string why_rope_is_slow(const Rotary& op) {
+  if (size_of(op.in.dtype) != 2 || op.heads.size % (2 * kTensorCoreMultiple) == 0) return {};
+  return fmt::format("RoPE loads one element at a time, since a head of {} is not a multiple of {}", op.heads.size,
+                     2 * kTensorCoreMultiple);
 }
 
 std::string why_gemm_is_slow(const Abilities& abilities, const Matmul& op, Precision precision) {
@@ -52,9 +66,8 @@ std::string why_rwkv_is_slow(const Abilities& abilities, const char* what, Preci
 
 std::string CudaTarget::why_slow(const Op& any, Precision precision) const {
   if (const auto* op = any.as<Attention>()) return why_attention_is_slow(abilities_, *op);
+  if (const auto* op = any.as<Rotary>()) return why_rope_is_slow(*op);
   if (const auto* op = any.as<Matmul>()) return why_gemm_is_slow(abilities_, *op, precision);
-  if (const auto* op = any.as<HeadGradient>())
-    return why_gemm_is_slow(abilities_, {op->hidden, op->weight, op->scores, false, true}, precision);
   if (any.as<Wkv7>() != nullptr) return why_rwkv_is_slow(abilities_, "RWKV's recurrence", precision);
   if (any.as<SparseAttention>() != nullptr) return why_rwkv_is_slow(abilities_, "sparse attention", precision);
   return {};

@@ -63,7 +63,9 @@ StepProgram program_of(const Options& options, const Plan& plan, dist::Ranks& pr
   try {
     const Backend& backend = *plan.device.backend;
     const Budget budget = Budget::of(backend, 0, processes.local_count());
-    return agree_on_plan(processes, fit_step(config, request, budget, backend.target()), backend.target());
+    StepProgram step = agree_on_plan(processes, fit_step(config, request, budget, backend.target()), backend.target());
+    for (const std::string& why : step.slow_paths) notice("slow: {}", why);
+    return step;
   } catch (const InputError& error) {
     refuse("{} (under llmc the micro-batch is -b)", error.what());
   }

@@ -192,10 +192,10 @@ StepProgram build_step_program(const StepConfig& config, const Strategy& strateg
     layout.routines.rescale = scaling.rescale;
     layout.carried.push_back({kFp8ScalesName, scaling.scales});
   }
-  fuse(program, target);
   for (const Op& op : program.routines[layout.routines.passes.back().routine].ops)
     step.slow_paths.insert(target.why_slow(op, config.precision));
   step.slow_paths.erase("");
+  fuse(program, target);
   recompute_passes(program, layout);
   merge_weights(program, layout.parameters, config.sharing.zero == 3);
   if (config.sharing.ranks > 1) add_collectives(program, layout, shares);

@@ -1,6 +1,7 @@
 #include "ops/attention.h"
 
 #include <cmath>
+#include <numbers>
 
 #include "core/hash.h"
 #include "core/portable.h"
@@ -32,13 +33,18 @@ Tensor rotary(Recorder& r, const Tensor& qkv, const Heads& heads, const std::vec
   uint64_t hash = 0;  // layers may differ in their tables
   for (const std::vector<double>* list : {&frequencies, &scales})
     hash = hash_bytes({reinterpret_cast<const char*>(list->data()), list->size() * sizeof(double)}, hash);
+  const auto scale = [&](int64_t pair) { return scales.empty() ? 1 : scales[pair]; };
   const Tensor cos_sin =
       r.constant("cos_sin." + std::to_string(hash), positions, heads.size, [&](int64_t position, int64_t col) {
         const double angle = static_cast<double>(position) * frequencies[col / 2];
-        return (scales.empty() ? 1 : scales[col / 2]) * (col % 2 == 0 ? std::cos(angle) : std::sin(angle));
+        return scale(col / 2) * (col % 2 == 0 ? std::cos(angle) : std::sin(angle));
       });
+  const Tensor waves = r.constant("waves." + std::to_string(hash), 3, heads.size / 2, [&](int64_t row, int64_t pair) {
+    const int64_t turns = std::llround(std::ldexp(frequencies[pair] / (2 * std::numbers::pi), 32));
+    return row == 2 ? scale(pair) : static_cast<uint16_t>(turns >> 16 * row);
+  });
   const Tensor out = r.like(qkv);
-  r.emit(Rotary{heads, qkv, cos_sin, r.batch().positions, out, norm});
+  r.emit(Rotary{heads, qkv, cos_sin, r.batch().positions, out, norm, waves});
   return out;
 }
 

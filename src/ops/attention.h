@@ -69,8 +69,11 @@ struct Rotary {
   Heads heads;
   Tensor in, cos_sin, positions, out;
   HeadNorm norm;
+  // [3, size / 2], for kernels that make the angles themselves: the low and the high 16 bits of each pair's angle a
+  // position, in 2^-32 of a turn, and then its scale.
+  Tensor waves;
 
-  void operands(Operands& o) { o.reads(in, cos_sin, positions, norm.query_gain, norm.key_gain).writes(out); }
+  void operands(Operands& o) { o.reads(in, cos_sin, waves, positions, norm.query_gain, norm.key_gain).writes(out); }
   void backward(Tape& tape) const;
 };
 

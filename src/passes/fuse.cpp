@@ -4,9 +4,9 @@
 #include <optional>
 #include <span>
 
-#include "ops/attention.h"
 #include "ops/logit_gradient.h"
 #include "ops/matmul_norm.h"
+#include "ops/matmul_rotary.h"
 #include "ops/rwkv.h"
 #include "ops/ternary.h"
 
@@ -167,6 +167,15 @@ std::optional<Op> normalised_product(const Op& first, const Op& second) {
   return both;
 }
 
+std::optional<Op> rotated_product(const Op& first, const Op& second) {
+  const auto* product = first.as<Matmul>();
+  const auto* rotary = second.as<Rotary>();
+  if (product == nullptr || rotary == nullptr || rotary->in != product->out) return {};
+  MatmulRotary both{*product, *rotary};
+  both.rotary.in = product->out.discarded();
+  return both;
+}
+
 // The ops that `head_loss` records for a chunk, unless another pass has changed them: four, or three if it is frozen.
 std::optional<HeadGradient> whole_head(std::span<const Op> ops) {
   const auto product = [&](size_t at) { return at < ops.size() ? ops[at].as<Matmul>() : nullptr; };
@@ -195,6 +204,7 @@ class Fuser {
         fused_.push_back(std::move(ops[at]));
       }
     }
+    fused_ = with_pairs_joined(std::move(fused_), rotated_product);
     for (Op& op : fused_) discard_unread(op);
     for (size_t at = 1; at < fused_.size(); ++at) rotate_in_place(fused_[at - 1], fused_[at]);
   }
@@ -335,6 +345,7 @@ class Fuser {
     if (const Product product = product_of(op); product.also != nullptr && product.also->any()) {
       discard([](Op& o) { return product_of(o).tensor; });
     }
+    if (op.as<MatmulRotary>() != nullptr) discard([](Op& o) { return &o.as<MatmulRotary>()->product.out; });
     if (op.as<TokenShift>() == nullptr) return;
     discard([](Op& o) {
       std::optional<Norm>& norm = o.as<TokenShift>()->norm;

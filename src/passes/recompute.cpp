@@ -6,6 +6,7 @@
 
 #include "ops/logit_gradient.h"
 #include "ops/matmul_norm.h"
+#include "ops/matmul_rotary.h"
 
 namespace lmsmith {
 namespace {
@@ -30,10 +31,17 @@ bool is_cheap(const Op& op) {
   return op.flops() == 0 || (product != nullptr && product->activates());
 }
 
-// What is repeated of an op. A product that adds to the stream never is, but the norm in its epilogue may be.
-std::optional<Op> repeatable_part(const Op& op) {
-  if (const auto* both = op.as<MatmulNorm>(); both != nullptr && adds_to_stream(both->product))
-    return NormAgain{both->norm};
+// What is repeated of an op. A product that adds to the stream never is, nor at the selective level one that RoPE
+// follows, but their epilogues may be.
+std::optional<Op> repeatable_part(Op op, Recompute level) {
+  if (auto* both = op.as<MatmulNorm>()) {
+    if (adds_to_stream(both->product)) return NormAgain{both->norm};
+    both->norm.in = both->norm.in.discarded();  // it is the op's own result, and no input to make first
+  }
+  if (auto* both = op.as<MatmulRotary>(); both != nullptr && both->product.out && level == Recompute::selective) {
+    both->rotary.in = both->product.out;
+    return both->rotary;
+  }
   return adds_to_stream(op) ? std::nullopt : std::optional(op);
 }
 
@@ -61,7 +69,7 @@ class Rewriter {
     };
     const Op& head = ops[forward_size - 1];
     for (size_t at = 0; at + 1 < forward_size; ++at) {
-      const std::optional<Op> part = repeatable_part(ops[at]);
+      const std::optional<Op> part = repeatable_part(ops[at], level);
       if (!part) continue;
       const Op& op = *part;
       if (level == Recompute::selective && !(is_cheap(op) && std::ranges::all_of(op.inputs(), costs_nothing))) continue;

@@ -4,6 +4,7 @@
 #include "backends/cuda_target/target.h"
 #include "ir/step_state.h"
 #include "models/model.h"
+#include "ops/matmul_rotary.h"
 #include "ops/ternary.h"
 #include "passes/fp8.h"
 #include "passes/fuse.h"
@@ -101,6 +102,88 @@ TEST(Fusion, MovesNormsIntoProductsThatFillTheGpu) {
     EXPECT_EQ(step.count("norm_again"), precision == Precision::fp8 ? 24 : 23);  // the head's transposed input too
     EXPECT_LT(plan_memory(step.program, kHopper).bytes_for(Purpose::activations), whole / 3);
   }
+}
+
+ModelConfig two_layers_of(const char* preset) {
+  ModelConfig config = named_model(preset);
+  config.layers = 2;
+  config.context = 2048;
+  return completed(config);
+}
+
+// Whether each temporary is written before it is read, or else by the op that reads it.
+bool reads_only_what_was_written(const Step& step) {
+  std::set<int32_t> written;
+  return std::ranges::all_of(step.ops(), [&](const Op& op) {
+    for (const Tensor& output : op.outputs()) written.insert(output.buffer);
+    return std::ranges::all_of(
+        op.inputs(), [&](const Tensor& t) { return !step.program.is_temporary(t) || written.contains(t.buffer); });
+  });
+}
+
+TEST(Fusion, MovesRopeIntoTheProductBeforeIt) {
+  for (const Precision precision : {Precision::bf16, Precision::fp8}) {
+    for (const bool qk_norm : {false, true}) {
+      ModelConfig config = two_layers_of("qwen3-0.6b");
+      config.qk_norm = qk_norm;
+      Step step(config, precision, 8, 8192);
+      if (precision == Precision::fp8) use_fp8(step.program, step.parameters);
+      fuse(step.program, kHopper);
+      EXPECT_EQ(step.count("rotary"), 0);
+      EXPECT_EQ(step.count("matmul_rotary"), 2);
+      for (const Op& op : step.ops()) {
+        const auto* both = op.as<MatmulRotary>();
+        EXPECT_TRUE(both == nullptr || static_cast<bool>(both->product.out) == qk_norm) << "only the norm reads it";
+      }
+    }
+  }
+}
+
+TEST(Recomputation, RepeatsRopeAloneUnlessItIsFull) {
+  for (const Recompute level : {Recompute::selective, Recompute::full}) {
+    Step step(two_layers_of("qwen3-0.6b"), Precision::bf16, 8, 8192);
+    fuse(step.program, kHopper);
+    recompute(step.program, step.program.routines[0].ops, level);
+    EXPECT_EQ(step.count("matmul_rotary"), level == Recompute::full ? 4 : 2);
+    EXPECT_EQ(step.count("rotary"), level == Recompute::full ? 0 : 2);
+    EXPECT_TRUE(reads_only_what_was_written(step));
+  }
+}
+
+TEST(Recomputation, RepeatsAProductWithTheNormThatFollowsIt) {
+  Step step(completed({.family = "gemma3", .layers = 2, .width = 768, .vocab = 256, .context = 2048, .heads = 6}),
+            Precision::bf16, 16, 8192);
+  fuse(step.program, kHopper);
+  const int64_t forward = step.count("matmul_norm");
+  ASSERT_GT(forward, 0);
+  recompute(step.program, step.program.routines[0].ops, Recompute::full);
+  EXPECT_EQ(step.count("matmul_norm"), 2 * forward);
+  EXPECT_TRUE(reads_only_what_was_written(step));
+}
+
+TEST(SlowPaths, AreNamedForEachKindOfGpu) {
+  using testing::ElementsAre, testing::HasSubstr, testing::IsEmpty;
+  const auto reasons = [](const cuda::Abilities& gpu, Precision precision, int64_t head_size = 64) {
+    const Step step(
+        completed({.family = "llama", .layers = 1, .width = 4 * head_size, .vocab = 256, .context = 64, .heads = 4}),
+        precision, 1, 64);
+    std::set<std::string> found;
+    for (const Op& op : step.ops()) found.insert(cuda::CudaTarget(gpu).why_slow(op, precision));
+    found.erase("");
+    return found;
+  };
+  const auto without_wgmma = [](int capability) { return cuda::Abilities{capability, 100, false}; };
+  EXPECT_THAT(reasons({}, Precision::bf16), IsEmpty());
+  EXPECT_THAT(reasons({}, Precision::bf16, 96), IsEmpty());
+  EXPECT_THAT(reasons({}, Precision::bf16, 80), ElementsAre(HasSubstr("pads heads of 80 to 128")));
+  EXPECT_THAT(reasons({}, Precision::bf16, 120), ElementsAre(HasSubstr("RoPE loads one element at a time")));
+  EXPECT_THAT(reasons({}, Precision::tf32), ElementsAre(HasSubstr("need --precision bf16 or fp16")));
+  EXPECT_THAT(reasons(without_wgmma(90), Precision::bf16), ElementsAre(HasSubstr("no code for sm_90a")));
+  EXPECT_THAT(reasons(without_wgmma(86), Precision::bf16), IsEmpty());
+  EXPECT_THAT(reasons(without_wgmma(86), Precision::bf16, 32), ElementsAre(HasSubstr("pads heads of 32 to 64")));
+  EXPECT_THAT(reasons(without_wgmma(75), Precision::fp32),
+              ElementsAre(HasSubstr("which need --precision fp16"), HasSubstr("need an Ampere or later GPU")));
+  EXPECT_THAT(reasons(without_wgmma(61), Precision::fp32), ElementsAre(HasSubstr("need an Ampere or later GPU")));
 }
 
 TEST(Fusion, AsksTheTarget) {

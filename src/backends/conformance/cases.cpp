@@ -631,6 +631,13 @@ std::vector<Case> make_cases() {
       for_gpu(projected_rope(3, 48, {6, 3, 128}, true, false)),
       for_gpu(projected_rope(1, 80, {2, 1, 256}, true, true)),
       for_gpu(projected_rope(1, 65, {7, 1, 96}, false, true)),
+      // These five are large enough for the product's epilogue to take RoPE.
+      for_gpu(projected_rope(2, 200, {4, 1, 128}, true, true)),
+      for_gpu(projected_rope(3, 131, {7, 3, 64}, true, false)),  // the last tile with a head has only one
+      for_gpu(
+          packed(projected_rope(4, 250, {10, 3, 64}, false, true), {250, 1, 66, 83})),  // a tile has keys and values
+      for_gpu(projected_rope(3, 1040, {6, 3, 128}, false, false)),  // more tiles than multiprocessors
+      with_pairs(for_gpu(projected_rope(2, 208, {4, 2, 128}, true, false)), 16),
       decoding(rope(1, 5, {2, 1, 16}, true, true)),
 
       preferences({1, 2, 1, 0, 70, 33, 0, 0, 32, 300, 5}),  // the second pair has no target

@@ -22,6 +22,7 @@ void add_matmul_kernels(Kernels& kernels) {
     kernels.add(hopper::logit_gradient);
     kernels.add(hopper::multiply_and_normalise);
     kernels.add(hopper::multiply_through_norm);
+    kernels.add(hopper::multiply_and_rotate);
   }
 }
 

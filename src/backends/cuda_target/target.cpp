@@ -8,6 +8,7 @@
 #include "backends/cuda_target/rwkv.h"
 #include "core/fail.h"
 #include "ops/logit_gradient.h"
+#include "ops/matmul_rotary.h"
 #include "ops/norm.h"
 #include "ops/update.h"
 #include "passes/planner.h"
@@ -80,7 +81,8 @@ bool hopper_can_activate(const Matmul& op) {
 
 bool hopper_can(const Abilities& abilities, const Matmul& op) {
   if (!abilities.hopper_kernels || op.transpose_a || op.batch != 1 || op.result().dtype != DType::bf16) return false;
-  if (!std::ranges::all_of(std::array{op.a, op.b, op.out, op.bias, op.thin.a, op.thin.b}, has_aligned_rows)) return false;
+  if (!std::ranges::all_of(std::array{op.a, op.b, op.out, op.bias, op.thin.a, op.thin.b}, has_aligned_rows))
+    return false;
   if (is_fp8(op.a.dtype) && (op.k() > kLongestFastFp8Sum || op.thin)) return false;
   const bool forward = op.transpose_b && op.a.dtype != DType::e5m2;
   if ((op.bias && !forward) || (op.also.column_sums && forward)) return false;
@@ -89,6 +91,12 @@ bool hopper_can(const Abilities& abilities, const Matmul& op) {
   if (forward || op.keeps_derivative) return hopper_can_activate(op);
   return op.a.dtype == DType::bf16 && !op.also.any() &&
          (op.activation == Activation::gelu || op.activation == Activation::relu2);
+}
+
+// The elements of the whole waves of tiles that a result takes.
+int64_t covered_by_tiles(const Abilities& abilities, int64_t rows, int64_t cols) {
+  const int64_t tiles = 2 * ceil_div(rows, 256) * ceil_div(cols, kHopperTileCols);
+  return round_up(tiles, abilities.multiprocessors) * 128 * kHopperTileCols;
 }
 
 // What hopper/norms.cu takes, where the tiles and multiprocessors that it leaves empty cost less than the norm would.
@@ -103,17 +111,25 @@ bool hopper_takes_norm(const Abilities& abilities, const Matmul& op, bool backwa
   return (covered - op.out.size()) * op.k() <= saved * op.out.size();
 }
 
+// What hopper/rotary.cu takes, on the same terms. Its tiles lie the other way.
+bool hopper_takes_rotary(const Abilities& abilities, const Matmul& op, const Heads& heads) {
+  if (needs_own_epilogue(op) || !hopper_can(abilities, op) || !op.transpose_b || op.residual) return false;
+  if (heads.size != 64 && heads.size != 128) return false;
+  const int64_t saved = is_fp8(op.a.dtype) ? 500 : 400;
+  return (covered_by_tiles(abilities, op.n(), op.m()) - op.out.size()) * op.k() <= saved * op.out.size();
+}
+
 // Measured on an H100: ours wins where sums are short, so that hiding the epilogue counts, and its one tile shape
 // fills the GPU. The library is slow to add a residual, so with one ours can afford more waste.
 bool beats_library(const Abilities& abilities, const Matmul& op) {
-  const int64_t tiles = 2 * ceil_div(op.m(), 256) * ceil_div(op.n(), kHopperTileCols);
-  const int64_t covered = round_up(tiles, abilities.multiprocessors) * 128 * kHopperTileCols;
+  const int64_t covered = covered_by_tiles(abilities, op.m(), op.n());
   if (op.thin) {
     // What the library's further passes over the result cost an element, and its better main loop, in terms of the sum.
     const int64_t saved = (op.residual ? 1600 : 800) - op.k() / 32;
     return (covered - op.out.size()) * op.k() <= saved * op.out.size();
   }
-  const bool fills = 100 * op.m() * op.n() >= (op.residual ? 88 : 95) * covered && tiles > abilities.multiprocessors;
+  const int64_t wave = covered_by_tiles(abilities, 1, 1);
+  const bool fills = 100 * op.m() * op.n() >= (op.residual ? 88 : 95) * covered && covered > wave;
   return fills && op.k() <= (op.residual ? 8192 : 4096);
 }
 
@@ -184,6 +200,7 @@ bool CudaTarget::offers(const Op& fused) const {
   if (const auto* op = fused.as<MatmulNorm>())
     return !op->norm.quantises && !op->norm.also.column_sums && hopper_takes_norm(abilities_, op->product, false);
   if (const auto* op = fused.as<MatmulNormBackward>()) return hopper_takes_norm(abilities_, op->product, true);
+  if (const auto* op = fused.as<MatmulRotary>()) return hopper_takes_rotary(abilities_, op->product, op->rotary.heads);
   if (const auto* op = fused.as<RotaryBackward>())
     return !(op->norm.enabled && op->also.column_sums) && (!op->also.fp8_scale || op->heads.size % 16 == 0);
   if (const auto* op = fused.as<Norm>()) return !op->quantises || (op->in.cols % 8 == 0 && !op->also.any());

@@ -6,6 +6,7 @@
 #include "core/stopwatch.h"
 #include "ops/logit_gradient.h"
 #include "ops/matmul_norm.h"
+#include "ops/matmul_rotary.h"
 #include "train/plan/step_cost.h"
 
 namespace lmsmith {
@@ -34,6 +35,7 @@ OpTime describe(const Op& op, const Routine& routine, const Ceilings& ceilings, 
   std::string name = product != nullptr ? name_of(*product) : std::string(op.name());
   if (const auto* both = op.as<MatmulNorm>()) name = name_of(*(product = &both->product)) + " +norm";
   if (const auto* both = op.as<MatmulNormBackward>()) name = name_of(*(product = &both->product)) + " +dnorm";
+  if (const auto* both = op.as<MatmulRotary>()) name = name_of(*(product = &both->product)) + " +rotary";
   OpTime time{.name = name,
               .routine = routine.name,
               .flops = flops_of(op, length),

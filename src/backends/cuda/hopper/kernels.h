@@ -4,6 +4,7 @@
 #include "backends/cuda/context.h"
 #include "ops/logit_gradient.h"
 #include "ops/matmul_norm.h"
+#include "ops/matmul_rotary.h"
 #include "ops/sparse_attention.h"
 
 namespace lmsmith::cuda::hopper {
@@ -18,6 +19,7 @@ void multiply(const Matmul& op, Context& context);
 void multiply_activating(const Matmul& op, Context& context);  // `multiply`, on either side of an activation
 void multiply_and_normalise(const MatmulNorm& op, Context& context);
 void multiply_through_norm(const MatmulNormBackward& op, Context& context);
+void multiply_and_rotate(const MatmulRotary& op, Context& context);
 // With `choices`, each query attends only to the chunks that it has chosen.
 void attend(const Attention& op, Context& context, const sparse::Choice* choices = nullptr);
 void attend_backward(const AttentionBackward& op, Context& context, const sparse::Choice* choices = nullptr);

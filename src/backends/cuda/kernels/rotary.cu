@@ -3,6 +3,7 @@
 //         the queries and keys. In place, the values' gradient stays where it is.
 // A group of lanes holds one head, eight pairs of channels a lane. A block takes a strip of as many heads as fill a
 // warp, and its warps share the rows, so that each lane keeps its gains and its sums down a column in registers.
+#include "backends/cuda/kernels/rotary.cuh"
 #include "backends/cuda/kernels/staged_rows.cuh"
 #include "ops/attention.h"
 
@@ -14,41 +15,6 @@ constexpr int kRotaryThreads = 256;
 constexpr int kForwardRows = 4;   // that a warp loads at once
 constexpr int kBackwardRows = 2;  // likewise
 constexpr int kStagedRows = 64;
-
-// Channels j and j + size / 2, for eight j.
-template <class T>
-struct Halves {
-  Pack<T> low, high;
-};
-
-struct Pairs : Halves<float> {
-  Pairs() = default;
-  template <class T>
-  __device__ explicit Pairs(const Halves<T>& from) : Halves<float>{widen(from.low), widen(from.high)} {}
-
-  template <class T>
-  __device__ Halves<T> as() const {
-    return {cast<T>(low), cast<T>(high)};
-  }
-
-  template <class Body>
-  __device__ Pairs with(const Pairs& other, Body body) const {
-    Pairs result;
-#pragma unroll
-    for (int j = 0; j < kPack; ++j) {
-      result.low[j] = body(low[j], other.low[j]);
-      result.high[j] = body(high[j], other.high[j]);
-    }
-    return result;
-  }
-
-  __device__ float dot(const Pairs& other, int group) const {
-    float2 sum{};
-#pragma unroll
-    for (int j = 0; j < kPack; ++j) sum = {fmaf(low[j], other.low[j], sum.x), fmaf(high[j], other.high[j], sum.y)};
-    return warp_reduce(sum.x + sum.y, group);
-  }
-};
 
 struct Rope {
   Heads heads;
@@ -106,23 +72,11 @@ struct Lane {
     return {cast<T>(load_optional(gain, channel, count, 1)),
             cast<T>(load_optional(gain, size / 2 + channel, count, 1))};
   }
-  __device__ float mean(const Pairs& a, const Pairs& b) const {
-    return __fdividef(a.dot(b, rope.group), static_cast<float>(size));
-  }
-  __device__ float inverse_rms(const Pairs& x) const { return rsqrtf(mean(x, x) + rope.epsilon); }
+  __device__ LaneNorm norm() const { return {rope.group, size, rope.epsilon}; }
 
   __device__ int position(int64_t row) const { return strip_turns && row < rope.rows ? rope.positions[row] : 0; }
-  // `direction` is 1 to rotate and -1 to rotate back.
-  __device__ Pairs rotated(const Pairs& x, int position, float direction) const {
-    const auto angles = read<2 * kPack>(rope.cos_sin + int64_t{position} * size + 2 * channel, 2 * count);
-    Pairs y;
-#pragma unroll
-    for (int j = 0; j < kPack; ++j) {
-      const float sine = direction * angles[2 * j + 1];
-      y.low[j] = x.low[j] * angles[2 * j] - x.high[j] * sine;
-      y.high[j] = x.high[j] * angles[2 * j] + x.low[j] * sine;
-    }
-    return y;
+  __device__ Angles angles(int position) const {
+    return read<2 * kPack>(rope.cos_sin + int64_t{position} * size + 2 * channel, 2 * count);
   }
 };
 
@@ -136,9 +90,17 @@ __device__ void for_each_tile(int64_t rows, int height, Body body) {
 }
 
 template <class T, bool kWhole>
-__global__ void __launch_bounds__(kRotaryThreads, kWhole ? 2 : 1) rotary_kernel(Rope rope, const T* in, T* out) {
+__global__ void __launch_bounds__(kRotaryThreads, kWhole ? 2 : 1)
+    rotary_kernel(Rope rope, const float* waves, const T* in, T* out) {
   const Lane<T, kWhole> me{rope};
   const Halves<T> gains = me.gains();
+  const auto angles = [&] {
+    if constexpr (kWhole && std::is_same_v<T, Bf16>) {  // as hopper/rotary.cu does, whose results this may recompute
+      return [own = Waves(waves, me.size, me.count > 0 ? me.channel : 0)](int at) { return own.at(at); };
+    } else {
+      return [&](int at) { return me.angles(at); };
+    }
+  }();
   for_each_tile(rope.rows, kForwardRows * warps_per_block(), [&](int64_t tile) {
     const int64_t first = tile + kForwardRows * warp();
     Halves<T> x[kForwardRows];
@@ -152,11 +114,8 @@ __global__ void __launch_bounds__(kRotaryThreads, kWhole ? 2 : 1) rotary_kernel(
     for (int i = 0; i < kForwardRows; ++i) {
       if (me.strip_turns) {
         Pairs y(x[i]);
-        if (rope.normalised) {
-          const float scale = me.inverse_rms(y);
-          y = y.with(Pairs(gains), [=](float value, float gain) { return value * scale * gain; });
-        }
-        if (me.turns) x[i] = me.rotated(y, positions[i], 1).template as<T>();
+        if (rope.normalised) y = LaneNorm::scaled(y, me.norm().inverse_rms(y), Pairs(gains));
+        if (me.turns) x[i] = y.rotated(angles(positions[i]), 1).template as<T>();
       }
       if (first + i < rope.rows) me.write(out, first + i, x[i]);
     }
@@ -197,18 +156,6 @@ __device__ void leave_sums(const Lane<T, kWhole>& me, const Pairs& sums, float* 
   }
 }
 
-// With n the normalised input, d the gradient rotated back and u = d * gain: dx = (u - n mean(u n)) / rms.
-template <class T, bool kWhole>
-__device__ Pairs through_norm(const Lane<T, kWhole>& me, const Pairs& x, const Pairs& d, const Pairs& gains,
-                              Pairs& d_gains) {
-  const auto times = [](float a, float b) { return a * b; };
-  const float scale = me.inverse_rms(x);
-  const Pairs product = d.with(x, times);
-  d_gains = d_gains.with(product, [=](float sum, float term) { return fmaf(term, scale, sum); });
-  const float along = me.mean(product, gains) * scale * scale;
-  return d.with(gains, times).with(x, [=](float u, float value) { return fmaf(-along, value, u) * scale; });
-}
-
 template <class T, bool kWhole, bool kFp8>
 __global__ void __launch_bounds__(kRotaryThreads, kWhole ? 2 : 1) rotary_backward_kernel(Rope rope, Gradients<T> g) {
   extern __shared__ uint4 shared[];
@@ -234,10 +181,8 @@ __global__ void __launch_bounds__(kRotaryThreads, kWhole ? 2 : 1) rotary_backwar
       for (int i = 0; i < kBackwardRows; ++i) {
         const int64_t row = tile + top + i;
         if (me.strip_turns) {
-          Pairs turned = me.rotated(Pairs(d[i]), positions[i], -1);
-          if (rope.normalised)
-            turned =
-                through_norm(me, Pairs(x[i]), turned, Pairs(Halves<T>{afresh(gains.low), afresh(gains.high)}), sums);
+          Pairs turned = Pairs(d[i]).rotated(me.angles(positions[i]), -1);
+          if (rope.normalised) turned = me.norm().backward(Pairs(x[i]), turned, Pairs(gains.afresh()), sums);
           if (me.turns) d[i] = turned.as<T>();
         }
         if (row >= rope.rows || me.count == 0) continue;
@@ -294,7 +239,7 @@ void forward(const Rotary& op, Context& context) {
     const int threads = fit(context, kernel, kRotaryThreads / 2).threads;
     const int64_t tiles = ceil_div(rope.rows, kForwardRows * threads / kWarp);
     launch(context, kernel, {dim3(ceil_div(op.in.cols, rope.strip_cols()), std::min(tiles, kMostBlocksDown)), threads},
-           rope, op.in.data<T>(), op.out.data<T>());
+           rope, op.waves.data<float>(), op.in.data<T>(), op.out.data<T>());
   });
 }
 

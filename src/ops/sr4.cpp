@@ -2,25 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <cfenv>
+
+#include "platform/subnormals.h"
 
 namespace lmsmith::sr4 {
 namespace {
-
-// A back end's threads may flush subnormal numbers to zero, which would change the bytes.
-class IeeeArithmetic {
- public:
-  IeeeArithmetic() {
-    std::fegetenv(&before_);
-    std::fesetenv(FE_DFL_ENV);
-  }
-  IeeeArithmetic(const IeeeArithmetic&) = delete;
-  IeeeArithmetic& operator=(const IeeeArithmetic&) = delete;
-  ~IeeeArithmetic() { std::fesetenv(&before_); }
-
- private:
-  std::fenv_t before_{};
-};
 
 void move_weights(const Sr4& op, const Update& update, int64_t first, int64_t count, const float* directions) {
   float* weights = op.descent.master.data<float>() + first;
@@ -69,7 +55,7 @@ float nearest_level(float weight, float level_size) { return clamped(std::rint(w
 }  // namespace
 
 void update_blocks(const Sr4& op, int64_t first, int64_t end) {
-  const IeeeArithmetic arithmetic;
+  const os::FloatMode ieee(os::Subnormals::kept);  // a back end's threads may flush them, which would change the bytes
   Update update(op);
   if (!update.begin()) return;
   for (int64_t at = first * kBlock; at < end * kBlock; at += kBlock) {

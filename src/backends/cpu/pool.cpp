@@ -4,6 +4,7 @@
 #include <system_error>
 
 #include "core/fail.h"
+#include "platform/subnormals.h"
 
 #ifdef __x86_64__
 #include <xmmintrin.h>
@@ -16,15 +17,8 @@ namespace {
 constexpr std::chrono::microseconds kSpin{100};
 
 #ifdef __x86_64__
-constexpr uint64_t kFlushDenormals = 0x8040;
-uint64_t float_mode() { return _mm_getcsr(); }
-void set_float_mode(uint64_t mode) { _mm_setcsr(mode); }
 void relax() { _mm_pause(); }
 #else
-// Other processors take no longer over a denormal number than over any other.
-constexpr uint64_t kFlushDenormals = 0;
-uint64_t float_mode() { return 0; }
-void set_float_mode(uint64_t /*mode*/) {}
 void relax() {}
 #endif
 
@@ -73,7 +67,7 @@ void Pool::take_tasks(int thread) {
 }
 
 void Pool::serve(int thread) {
-  set_float_mode(float_mode() | kFlushDenormals);
+  const os::FloatMode fast(os::Subnormals::flushed);
   for (uint64_t done = 0; !stopping_;) {
     uint64_t job = 0;
     await(posted_, [&] {
@@ -88,8 +82,7 @@ void Pool::serve(int thread) {
 }
 
 void Pool::run(int64_t tasks, const void* body, Call call) {
-  const uint64_t mode = float_mode();
-  set_float_mode(mode | kFlushDenormals);
+  const os::FloatMode fast(os::Subnormals::flushed);
   if (tasks == 1 || workers_.empty()) {
     for (int64_t task = 0; task < tasks; ++task) call(body, task, 0);
   } else {
@@ -105,7 +98,6 @@ void Pool::run(int64_t tasks, const void* body, Call call) {
     ++job_;
     await(finished_, [&] { return joined_ == 0; });
   }
-  set_float_mode(mode);
 }
 
 }  // namespace lmsmith::cpu

@@ -14,6 +14,7 @@
 
 #include "core/fail.h"
 #include "core/text.h"
+#include "io/terminal.h"
 #include "platform/utf8_locale.h"
 
 namespace lmsmith {
@@ -136,7 +137,8 @@ class ArchiveStream : public Layer {
       const int status = archive_read_next_header(archive_.get(), &entry);
       if (status != ARCHIVE_WARN && check(status) == ARCHIVE_EOF) return {};
       const char* path = archive_entry_pathname(entry);
-      std::string leaf = fs::path(path != nullptr ? path : "data").filename().string();
+      // An old archiver's names are in its code page, and on Windows a path cannot be made of such bytes.
+      std::string leaf = fs::path(printable(path != nullptr ? path : "data")).filename().string();
       if (archive_entry_is_encrypted(entry) != 0) refuse("{} is encrypted; unpack it first", name());
       if (archive_entry_filetype(entry) == AE_IFREG && !leaf.starts_with('.')) return leaf;
     }

@@ -120,6 +120,7 @@ TEST_F(Input, GivesTheSameTokensHoweverRecordsAreSaved) {
       {"a.tar.gz", packed_by(archive_write_set_format_ustar, archive_write_add_filter_gzip, "d/a.jsonl", both)},
       {"twice.gz", gzip(gzip(both))},
       {"stored.zip", zip(zip_entry("a.jsonl", both, 0))},
+      {"code-page.zip", zip(zip_entry("caf\x82 \xff.jsonl", both))},
       {"mac.zip", zip(zip_entry("a/", "", 0) + zip_entry("a/a.jsonl", both, 8, true) + zip_entry("__MACOSX/._a", "x"))},
   };
   for (const auto& [name, contents] : files) {

@@ -304,8 +304,8 @@ TEST(HuggingFace, ReadsShardsWithOrWithoutThePrefix) {
   const TempFolder folder;
   const Model model = model_of(tiny("gpt2"));
   export_model(model, "hf", {folder.path()}, DType::f32);
-  const SafetensorsReader whole(folder / "model.safetensors");
-  fs::remove(whole.path());
+  fs::rename(folder / "model.safetensors", folder / "whole");
+  const SafetensorsReader whole(folder / "whole");
   EXPECT_THAT(loading(folder.path()), Refuses("neither model.safetensors nor"));
 
   const auto in_block = [](const std::string& name) { return name.starts_with("transformer.h."); };

@@ -7,6 +7,10 @@
 namespace lmsmith {
 namespace {
 
+// A GPU's op may leave small kernels running beside the next ops, which would have to wait if they reused its memory.
+constexpr size_t kLingeringOps = 4;
+constexpr int64_t kLargestLingering = 2 * kMiB;
+
 struct Life {
   int32_t buffer;
   int64_t bytes;
@@ -35,7 +39,7 @@ std::vector<Life> lives_in(Routine& routine, const Program& program, Space space
       if (!buffer.temporary() || buffer.space != space) continue;
       const auto [entry, is_new] = index.emplace(id, lives.size());
       if (is_new) lives.push_back({id, round_up(buffer.bytes, kBufferAlignment), at, at});
-      lives[entry->second].last_op = at;
+      lives[entry->second].last_op = at + (buffer.bytes <= kLargestLingering ? kLingeringOps : 0);
     }
   }
   return lives;

@@ -4,6 +4,8 @@
 
 #include "backends/open.h"
 #include "infer/inference.h"
+#include "ops/update.h"
+#include "ops/weight_gradients.h"
 #include "support/testing.h"
 #include "train/checkpoint/checkpoint.h"
 #include "train/config/saved_settings.h"
@@ -115,6 +117,40 @@ TEST(Freezing, LeavesOnlyWorkingWeightsAndEndsTheBackwardPass) {
   EXPECT_EQ(std::ranges::count(ops, "attention_backward", &Op::name), 1);
   EXPECT_EQ(std::ranges::count(ops, "embed_backward", &Op::name), 0);
   EXPECT_EQ(std::ranges::count(ops, "head_gradient", &Op::name), 1);
+}
+
+// The floats of the gradients that the clipping reads, and those whose squares the last pass has summed for it.
+std::pair<int64_t, int64_t> read_and_measured(const StepProgram& step) {
+  int64_t read = 0;
+  int64_t measured = 0;
+  for (const Op& op : step.program.routines[step.layout.routines.clip].ops) {
+    if (op.reads(step.layout.parameters.gradients)) read += op.as<Reduce>()->in.size();
+  }
+  for (const Op& op : step.program.routines[step.layout.routines.passes.back().routine].ops) {
+    if (op.as<WeightGradients>() == nullptr) continue;
+    for (const auto& [product, squares] : op.as<WeightGradients>()->members)
+      measured += squares ? product.out.size() : 0;
+  }
+  return {read, measured};
+}
+
+TEST(ShortPasses, GroupWeightGradientsAndCountEachOnceInTheNorm) {
+  StepConfig config = preset("gpt2-124m", Precision::bf16, 8);
+  config.seq = 64;
+  const int64_t all = config.parameters().flat_size();
+  const int64_t of_blocks = int64_t{12} * 12 * 768 * 768;
+  for (const Strategy& strategy : {Strategy{4, 256}, {4, 256, Recompute::full, Offload::weights}}) {
+    const StepProgram step = build_step_program(config, strategy, *assumed_cuda_target());
+    const Ops& ops = step.program.routines[step.layout.pass_for({}).routine].ops;
+    EXPECT_EQ(std::ranges::count(ops, "weight_gradients", &Op::name), 4);
+    EXPECT_EQ(read_and_measured(step), std::pair(all - of_blocks, of_blocks));
+  }
+  config.sharing = Sharing::of(0, 2, 0);
+  EXPECT_EQ(read_and_measured(build_step_program(config, {4, 256}, *assumed_cuda_target())),
+            std::pair(all / 2, int64_t{0}));  // each rank reads its share of the sum
+  const StepConfig longer = preset("gpt2-124m", Precision::bf16, 8);
+  EXPECT_EQ(read_and_measured(build_step_program(longer, {8, 8192}, *assumed_cuda_target())),
+            std::pair(all, int64_t{0}));
 }
 
 TEST(Fit, SmallCardsHoldThePresets) {

@@ -2,9 +2,11 @@
 #include <fmt/format.h>
 
 #include <cmath>
+#include <cstddef>
 
 #include "backends/conformance/trial.h"
 #include "core/portable.h"
+#include "ir/step_state.h"
 #include "models/lora.h"
 #include "ops/attention.h"
 #include "ops/columns.h"
@@ -131,6 +133,18 @@ Case feed_forward(Activation kind, int64_t rows, int64_t width, int64_t hidden) 
           .length = rows,
           .record = record,
           .fp8 = true};
+}
+
+// The kernels that make a short pass's weight gradients also sum their squares.
+Case with_gradient_norm(Case test) {
+  test.name += ", with the gradient's norm";
+  test.update = [](Recorder& r) {
+    record_clip(r, {});
+    Trial(r).result("sum of squares", r.pass().result.slice(offsetof(StepResult, square_sum) / sizeof(float), 1));
+  };
+  test.fp8 = false;
+  test.only_bf16 = true;
+  return test;
 }
 
 // Between products that fill the GPU, whose epilogues take it in both directions.
@@ -568,6 +582,11 @@ std::vector<Case> make_cases() {
       for_gpu(feed_forward(swiglu, 288, 80, 896)),
       for_gpu(feed_forward(relu2, 416, 144, 320)),
       for_gpu(feed_forward(relu2, 400, 144, 400)),
+      for_gpu(with_gradient_norm(feed_forward(gelu, 131, 392, 840))),  // small tiles
+      for_gpu(with_gradient_norm(feed_forward(relu2, 65, 1544, 392))),
+      for_gpu(with_gradient_norm(feed_forward(gelu, 65, 384, 4232))),  // too many for the narrowest
+      for_gpu(with_gradient_norm(feed_forward(swiglu, 80, 384, 272))),
+      for_gpu(decoding(feed_forward(gelu, 165, 384, 136))),
       for_gpu(decoding(feed_forward(gelu, 5, 48, 256))),
       for_gpu(decoding(feed_forward(swiglu, 37, 48, 256))),
       for_gpu(decoding(feed_forward(swiglu, 165, 48, 256))),

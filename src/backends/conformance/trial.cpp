@@ -15,6 +15,7 @@
 #include "passes/fold_mixes.h"
 #include "passes/fuse.h"
 #include "passes/fuse_decoding.h"
+#include "passes/weight_gradients.h"
 #include "runtime/executable.h"
 
 namespace lmsmith {
@@ -229,6 +230,8 @@ Results run_case(const Case& test, Backend& backend, Precision precision, const 
   if (scaling) fp8.emplace(program, *scaling, followed);
   if (test.mode == Mode::decode) fuse_decoding(program, backend.target());
   fuse(program, backend.target());
+  for (const int routine : {0, 1}) group_weight_gradients(program.routines[routine].ops, backend.target());
+  if (training) measure_in_groups(program, parameters, {0, 1}, update);
 
   MemoryPlan plan = guarded_plan(program, backend.target());
   Executable executable(backend, std::move(program), std::move(plan));

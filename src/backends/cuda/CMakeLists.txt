@@ -8,7 +8,7 @@ target_link_libraries(lmsmith_cuda_module PRIVATE CUDA::cublasLt CUDA::cudart_st
 target_compile_options(lmsmith_cuda_module PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
 
 if(LMSMITH_HAVE_HOPPER)
-  file(GLOB sources CONFIGURE_DEPENDS hopper/*.cu hopper/attention/*.cu)
+  file(GLOB sources CONFIGURE_DEPENDS hopper/*.cu hopper/attention/*.cu hopper/short_pass/*.cu)
   add_library(lmsmith_hopper OBJECT ${sources})
   set_target_properties(lmsmith_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
   lmsmith_expose_headers(lmsmith_hopper)

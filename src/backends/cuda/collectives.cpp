@@ -22,16 +22,6 @@ os::Library open_nccl() try { return os::Library::open("libnccl.so.2"); } catch 
   fail("several GPUs need NCCL ({}); install libnccl2, or add its folder to LD_LIBRARY_PATH", error.what());
 }
 
-// Or a collective would wait for a free multiprocessor behind the whole backward pass.
-Stream make_urgent_stream() {
-  int least = 0;
-  int most = 0;
-  cudaStream_t stream = nullptr;
-  check(cudaDeviceGetStreamPriorityRange(&least, &most), "creating a stream");
-  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, most), "creating a stream");
-  return Stream(stream);
-}
-
 void start_collective(const Collective& op, Context& context) { context.collectives->start(op, context.stream); }
 void await_collective(const Await& op, Context& context) { context.collectives->await(op, context.stream); }
 
@@ -60,6 +50,7 @@ struct Collectives::Nccl {
   os::Library library = open_nccl();
 };
 
+// On an ordinary stream, a collective would wait for a free multiprocessor behind the whole backward pass.
 Collectives::Collectives(Team& team) : team_(team), nccl_(std::make_unique<Nccl>()), stream_(make_urgent_stream()) {
   UniqueId id{};
   if (team.rank() == 0) nccl_->call("ncclGetUniqueId", &id);

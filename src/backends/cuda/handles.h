@@ -35,6 +35,16 @@ inline Stream make_stream() {
   return Stream(stream);
 }
 
+// Its kernels' blocks do not queue behind those of other streams.
+inline Stream make_urgent_stream() {
+  int least = 0;
+  int most = 0;
+  cudaStream_t stream = nullptr;
+  check(cudaDeviceGetStreamPriorityRange(&least, &most), "creating a stream");
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, most), "creating a stream");
+  return Stream(stream);
+}
+
 inline Memory allocate_on_device(int64_t bytes) {
   void* memory = nullptr;
   check(cudaMalloc(&memory, bytes), "allocating memory");

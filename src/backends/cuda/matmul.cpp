@@ -1,12 +1,14 @@
 // Chooses the kernel for a matrix product.
 #include "backends/cuda/blas.h"
 #include "backends/cuda/hopper/kernels.h"
+#include "backends/cuda/hopper/short_pass/kernels.h"
 
 namespace lmsmith::cuda {
 namespace {
 
 void multiply(const Matmul& op, Context& context) {
   if constexpr (hopper::kBuilt) {
+    if (small_tiles_take(context.abilities, op)) return hopper::multiply_in_small_tiles(op, context);
     if (hopper_takes(context.abilities, op)) return hopper::multiply(op, context);
   }
   if (!op.thin) return context.blas->multiply(op, context.scratch, context);
@@ -23,6 +25,7 @@ void add_matmul_kernels(Kernels& kernels) {
     kernels.add(hopper::multiply_and_normalise);
     kernels.add(hopper::multiply_through_norm);
     kernels.add(hopper::multiply_and_rotate);
+    kernels.add(hopper::weight_gradients);
   }
 }
 

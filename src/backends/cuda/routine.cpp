@@ -6,34 +6,15 @@
 #include <optional>
 
 #include "backends/cuda/blas.h"
+#include "backends/cuda/capture.h"
 #include "backends/cuda/collectives.h"
 #include "backends/cuda/stream_pool.h"
 #include "backends/cuda/transfers.h"
+#include "backends/cuda_target/short_pass.h"
 #include "ops/loss.h"
 
 namespace lmsmith::cuda {
 namespace {
-
-using Graph = Handle<cudaGraph_t, cudaGraphDestroy>;
-using GraphInstance = Handle<cudaGraphExec_t, cudaGraphExecDestroy>;
-
-GraphInstance capture(cudaStream_t stream, const std::function<void()>& launch) {
-  // Relaxed, because libraries load their kernels on first use.
-  check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "capturing a graph");
-  cudaGraph_t captured = nullptr;
-  try {
-    launch();
-  } catch (...) {
-    cudaStreamEndCapture(stream, &captured);
-    const Graph abandoned(captured);
-    throw;
-  }
-  check(cudaStreamEndCapture(stream, &captured), "capturing a graph");
-  const Graph graph(captured);
-  cudaGraphExec_t instance = nullptr;
-  check(cudaGraphInstantiateWithFlags(&instance, captured, 0), "instantiating a graph");
-  return GraphInstance(instance);
-}
 
 class GraphRoutine final : public Runnable {
  public:
@@ -46,8 +27,12 @@ class GraphRoutine final : public Runnable {
   void run() override {
     const Team::Wait wait = wait_in(context_);
     tune_once();
-    if (!options_.graph) return launch_all();
-    if (!graph_) graph_ = capture(context_.stream, [this] { launch_all(); });
+    if (!options_.graph) return launch_all(nullptr);
+    if (!graph_) {
+      Capture capture(context_.stream, ops_);
+      launch_all(&capture);
+      graph_ = capture.finish();
+    }
     check(cudaGraphLaunch(graph_.get(), context_.stream), "launching a graph");
   }
 
@@ -70,9 +55,10 @@ class GraphRoutine final : public Runnable {
     (*kernels_[i])(ops_[i], context_);
   }
 
-  void launch_all() {
+  void launch_all(Capture* capture) {
     for (size_t first = 0, end = 0; first < ops_.size(); first = end) {
       end = end_of_independent(ops_, first);
+      for (size_t i = first; capture != nullptr && i < end; ++i) capture->admit(ops_[i]);
       end - first > 1 ? launch_side_by_side(first, end) : launch(first);
     }
   }
@@ -91,7 +77,8 @@ class GraphRoutine final : public Runnable {
     if (!std::exchange(options_.tune, false)) return;
     for (const Op& op : ops_) {
       const auto* product = op.as<Matmul>();
-      if (product != nullptr && !hopper_takes(context_.abilities, *product))
+      if (product != nullptr && !small_tiles_take(context_.abilities, *product) &&
+          !hopper_takes(context_.abilities, *product))
         context_.blas->tune(product->thin ? in_two_steps(*product)[1] : *product, op.scratch, context_);
       if (const auto* head = op.as<HeadGradient>()) {
         ScratchArena arena(op.scratch);

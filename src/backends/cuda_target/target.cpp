@@ -6,6 +6,7 @@
 #include "backends/cuda_target/decoding.h"
 #include "backends/cuda_target/matmul_norm.h"
 #include "backends/cuda_target/rwkv.h"
+#include "backends/cuda_target/short_pass.h"
 #include "core/fail.h"
 #include "ops/logit_gradient.h"
 #include "ops/matmul_rotary.h"
@@ -21,8 +22,13 @@ void take_scratch(ScratchArena& arena, const Abilities& abilities, const Op& any
     if (also.column_sums) take_column_sums(arena, abilities, matrix, 1);
   };
   if (const auto* op = any.as<Matmul>()) {
-    if (hopper_takes(abilities, *op)) take_warp_sums(arena, op->out, op->also);
-    if (!hopper_takes(abilities, *op)) arena.take_bytes(blas_workspace_bytes(abilities));
+    if (small_tiles_take(abilities, *op)) {
+      take_small_tile_sums(arena, *op);
+    } else if (hopper_takes(abilities, *op)) {
+      take_warp_sums(arena, op->out, op->also);
+    } else {
+      arena.take_bytes(blas_workspace_bytes(abilities));
+    }
   }
   if (const auto* op = any.as<HeadGradient>()) std::ignore = HeadScratch{arena, abilities, *op};
   if (const auto* op = any.as<LogitGradient>()) std::ignore = LogitScratch{arena, op->product.out};
@@ -133,6 +139,29 @@ bool beats_library(const Abilities& abilities, const Matmul& op) {
   return fills && op.k() <= (op.residual ? 8192 : 4096);
 }
 
+// Measured on an H100: small tiles win while they take one wave, or two if they bring an activation with them. A short
+// sum is quick on any tile.
+bool is_small(const Abilities& abilities, const Matmul& op) {
+  const int64_t waves = op.activation == Activation::none || is_gated(op.activation) ? 1 : 2;
+  return abilities.hopper_kernels && op.a.dtype == DType::bf16 && !op.thin && op.k() >= 384 &&
+         small_tiles(op, kWidestSmallTile) <= waves * abilities.multiprocessors;
+}
+
+// Measured on an H100: ours wins where storing or launching costs more than multiplying. A group holds on to its
+// members' factors, and beyond this many bytes a longer launch gains nothing.
+bool hopper_takes_group(const Abilities& abilities, const WeightGradients& op) {
+  const auto takes = [](const WeightGradients::Member& member) {
+    const Matmul& p = member.product;
+    if (p.k() > 256 && (p.k() > 1024 || p.flops() > 5e9)) return false;
+    return p.transpose_a && !p.transpose_b && p.batch == 1 && p.scale == 1 && !p.bias && !p.thin &&
+           p.a.dtype == DType::bf16 && p.out.dtype == DType::f32 &&
+           (!p.residual || (p.residual == p.out && p.residual_scale == 1)) &&
+           std::ranges::all_of(std::array{p.a, p.b, p.out}, has_aligned_rows);
+  };
+  return abilities.hopper_kernels && std::ranges::all_of(op.members, takes) &&
+         (op.members.size() == 1 || (op.members.size() <= kLargestGroup && Op(op).bytes_moved() <= 128 * kMiB));
+}
+
 template <class AttentionOp>
 bool attention_has_byproducts(const Abilities& abilities, const AttentionOp& op) {
   return op.qkv.dtype == DType::bf16 && hopper_takes(abilities, op.heads, op.qkv);
@@ -154,6 +183,16 @@ int64_t partial_rows(const Abilities& abilities, const Tensor& matrix) {
 }
 
 int64_t blas_workspace_bytes(const Abilities& abilities) { return abilities.capability >= 90 ? 32 * kMiB : 8 * kMiB; }
+
+bool small_tiles_take(const Abilities& abilities, const Matmul& op) {
+  if (op.activation == Activation::none && op.k() > 1024) return false;  // the library is as quick on long sums
+  if (!is_small(abilities, op) || op.transpose_a || op.batch != 1 || op.result().dtype != DType::bf16) return false;
+  if (!std::ranges::all_of(std::array{op.a, op.b, op.out, op.bias, op.residual}, has_aligned_rows)) return false;
+  if (op.scale != 1 || op.residual_scale != 1 || op.keeps_derivative || op.reads_result || op.also.fp8_scale)
+    return false;
+  return op.result() &&
+         (op.activation == Activation::none || op.activation == Activation::gelu || op.activation == Activation::relu2);
+}
 
 bool hopper_takes(const Abilities& abilities, const Matmul& op) {
   return (needs_own_epilogue(op) || beats_library(abilities, op)) && hopper_can(abilities, op);
@@ -182,8 +221,10 @@ bool CudaTarget::offers(const Op& fused) const {
     // In a batch that is being decoded, half of each cluster would have no rows.
     if (op->activates() && !op->out && op->a.dtype == DType::bf16 && op->m() <= 128) return false;
     if (op->thin && op->residual) return hopper_takes(abilities_, *op);  // two steps would round the thin product away
-    return !needs_own_epilogue(*op) || hopper_can(abilities_, *op);
+    if (!needs_own_epilogue(*op)) return true;
+    return is_small(abilities_, *op) ? small_tiles_take(abilities_, *op) : hopper_can(abilities_, *op);
   }
+  if (const auto* op = fused.as<WeightGradients>()) return hopper_takes_group(abilities_, *op);
   if (const auto* op = fused.as<Attention>()) return attention_has_byproducts(abilities_, *op);
   if (const auto* op = fused.as<AttentionBackward>()) return attention_has_byproducts(abilities_, *op);
   if (fused.as<MergeWeight>() != nullptr) return true;

@@ -11,6 +11,7 @@
 #include "passes/fold_mixes.h"
 #include "passes/fp8.h"
 #include "passes/fuse.h"
+#include "passes/weight_gradients.h"
 #include "passes/weight_shards.h"
 #include "train/plan/micro_batches.h"
 #include "train/plan/offload.h"
@@ -113,6 +114,16 @@ void recompute_passes(Program& program, const StepLayout& layout) {
   }
 }
 
+void group_passes(Program& program, const StepLayout& layout, const Target& target) {
+  std::vector<int> passes;
+  for (const PassRoutine& pass : layout.routines.passes) {
+    group_weight_gradients(program.routines[pass.routine].ops, target);
+    passes.push_back(pass.routine);
+  }
+  // Several ranks take the norm of their gradients' sum.
+  if (layout.config.sharing.ranks == 1) measure_in_groups(program, layout.parameters, passes, layout.routines.clip);
+}
+
 void add_collectives(Program& program, StepLayout& layout, const Shares& shares) {
   const auto ops = [&](int routine) -> Ops& { return program.routines[routine].ops; };
   const Parameters& parameters = layout.parameters;
@@ -197,6 +208,7 @@ StepProgram build_step_program(const StepConfig& config, const Strategy& strateg
   step.slow_paths.erase("");
   fuse(program, target);
   recompute_passes(program, layout);
+  group_passes(program, layout, target);
   merge_weights(program, layout.parameters, config.sharing.zero == 3);
   if (config.sharing.ranks > 1) add_collectives(program, layout, shares);
   if (config.sharing.zero < 3) copy_trained_rows(program.routines[layout.routines.update].ops, layout.parameters);

@@ -4,9 +4,9 @@
 // A block has 16 rows of weights, or 8 of the gate and 8 of what it gates, and its warps share out the inner dimension.
 // The norm's sum of squares is made on the way, and divides the results.
 #include "backends/cuda/decode/decode.h"
-#include "backends/cuda/decode/overlap.cuh"
 #include "backends/cuda/decode/packed_mma.cuh"
 #include "backends/cuda/kernels/activation.cuh"
+#include "backends/cuda/kernels/overlap.cuh"
 
 namespace lmsmith::cuda {
 namespace {

@@ -8,9 +8,9 @@
 #include <cfloat>
 
 #include "backends/cuda/decode/decode.h"
-#include "backends/cuda/decode/overlap.cuh"
 #include "backends/cuda/decode/packed_mma.cuh"
 #include "backends/cuda/decode/partial_softmax.cuh"
+#include "backends/cuda/kernels/overlap.cuh"
 
 namespace lmsmith::cuda {
 namespace {

@@ -2,7 +2,7 @@
 // cluster. Each warp hands its results to every block, so that all threads take the same way.
 #include "backends/cuda/decode/cluster.cuh"
 #include "backends/cuda/decode/decode.h"
-#include "backends/cuda/decode/overlap.cuh"
+#include "backends/cuda/kernels/overlap.cuh"
 #include "ops/sampling.h"
 
 namespace lmsmith::cuda {

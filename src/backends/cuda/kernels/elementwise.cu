@@ -1,4 +1,5 @@
 // Sums, copies, dropout and byproducts. All are bound by memory, and read each input once.
+#include "backends/cuda/capture.h"
 #include "backends/cuda/kernels/row_tiles.cuh"
 #include "core/random.h"
 #include "ir/step_state.h"
@@ -172,15 +173,21 @@ __global__ void sum_partials_kernel(const float* partials, int64_t rows, int64_t
 
 }  // namespace
 
+// Totals outside the scratch are the op's results. It must launch nothing more that touches them or the partial sums.
 void sum_partials(const Context& context, const float* partials, int64_t rows, int64_t cols, const Total* totals,
                   int count) {
   Destinations to{};
+  Footprint results;
   for (int i = 0; i < count; ++i) {
     to.sums[i] = totals[i].tensor.data<float>();
     to.accumulate[i] = totals[i].accumulate;
+    results.written.push_back(totals[i].tensor);
   }
   const Fit size = fit(context, sum_partials_kernel, kWarp * ceil_div(rows, 8));
-  launch(context, sum_partials_kernel, {dim3(ceil_div(cols, kWarp), count), size.threads}, partials, rows, cols, to);
+  const auto add_up = [&](const Context& where) {
+    launch(where, sum_partials_kernel, {dim3(ceil_div(cols, kWarp), count), size.threads}, partials, rows, cols, to);
+  };
+  totals->tensor.overlaps(context.scratch) ? add_up(context) : Capture::aside(context, results, add_up);
 }
 
 void add_elementwise_kernels(Kernels& kernels) {

@@ -1,6 +1,7 @@
 // Embeddings. The backward pass sorts the rows by token, so that each table row has one writer and a fixed order.
 #include <cub/device/device_radix_sort.cuh>
 
+#include "backends/cuda/capture.h"
 #include "backends/cuda/kernels/device.cuh"
 #include "ops/embed.h"
 
@@ -123,7 +124,7 @@ void forward(const Embed& op, Context& context) {
   });
 }
 
-void backward(const EmbedBackward& op, Context& context) {
+void add_rows(const EmbedBackward& op, const Context& context) {
   const SortedRows sorted = sort_rows(op, context);
   const int64_t packs = sorted.chunks() * ceil_div(sorted.cols, kPack);
   with_type(op.d_out.dtype, [&](auto zero) {
@@ -131,6 +132,10 @@ void backward(const EmbedBackward& op, Context& context) {
     launch_over(context, add_runs_kernel<T>, packs, sorted, op.d_out.data<T>());
   });
   launch_over(context, add_carries_kernel, packs, sorted);
+}
+
+void backward(const EmbedBackward& op, Context& context) {
+  Capture::aside(context, {{op.d_table}, {op.ids, op.d_out}}, [&](const Context& where) { add_rows(op, where); });
 }
 
 void gather_rows(const GatherRows& op, Context& context) {

@@ -186,6 +186,12 @@ __global__ void __launch_bounds__(256, kHeld > 4 ? 2 : 4)
     held_rows_kernel(Forward<Bf16> norm, RowTileOutput<Bf16> out) {
   extern __shared__ uint4 shared[];
   const auto cols = static_cast<int>(out.cols);
+  if (blockIdx.x == 0 && threadIdx.x == 0) {
+    for (const Bf16* vector : {norm.gain, norm.bias}) {
+      if (vector != nullptr) prefetch(vector, cols * static_cast<int>(sizeof(Bf16)));
+    }
+  }
+  take_turn_early();
   const StagedRows<kTransposeRows> staged(shared, cols);
   const int height = kFp8 ? kTransposeRows : warps_per_block();
   const int64_t first_row = int64_t{gridDim.x - 1 - blockIdx.x} * height;
@@ -236,8 +242,9 @@ void normalise_held_rows(const Norm& op, const Context& context, const Forward<B
     const auto kernel = fp8 ? held_rows_kernel<kHeld, true> : held_rows_kernel<kHeld, false>;
     const int bytes = fp8 ? StagedRows<kTransposeRows>::bytes(static_cast<int>(op.in.cols)) : 0;
     const int threads = fit(context, kernel, fp8 ? 256 : 128, bytes).threads;
-    launch(context, kernel, {dim3(ceil_div(op.in.rows, fp8 ? kTransposeRows : threads / kWarp)), threads, bytes}, body,
-           RowTileOutput<Bf16>{op.in.rows, op.in.cols, op.out.data<Bf16>(), nullptr, Fp8Output::of(op.also)});
+    launch_early(context, kernel, {dim3(ceil_div(op.in.rows, fp8 ? kTransposeRows : threads / kWarp)), threads, bytes},
+                 body,
+                 RowTileOutput<Bf16>{op.in.rows, op.in.cols, op.out.data<Bf16>(), nullptr, Fp8Output::of(op.also)});
   });
 }
 
@@ -262,7 +269,8 @@ class BlockRow {
   }
 
   __device__ void read(Held& packs, const Bf16* matrix) const {
-    for_each([&](int h, int col) { packs[h] = read_optional(matrix == nullptr ? matrix : matrix + first_, col, 0.0F); });
+    for_each(
+        [&](int h, int col) { packs[h] = read_optional(matrix == nullptr ? matrix : matrix + first_, col, 0.0F); });
   }
 
   // What value(h, col) returns.
@@ -282,7 +290,8 @@ class BlockRow {
   int64_t first_ = index() * out_.cols;
 };
 
-__global__ void __launch_bounds__(BlockRow::kMostThreads) block_row_kernel(Forward<Bf16> norm, RowTileOutput<Bf16> out) {
+__global__ void __launch_bounds__(BlockRow::kMostThreads)
+    block_row_kernel(Forward<Bf16> norm, RowTileOutput<Bf16> out) {
   BlockRow row(out);
   BlockRow::Held x;
   row.read(x, norm.in);
@@ -290,8 +299,9 @@ __global__ void __launch_bounds__(BlockRow::kMostThreads) block_row_kernel(Forwa
   row.for_each([&](int h, int) { own.add(widen(x[h])); });
   float sums[] = {own.sum, own.squares};
   block_reduce(sums);
-  const float2 statistics = norm.measured ? norm.statistics[BlockRow::index()]
-                                          : Moments{sums[0], sums[1]}.statistics(norm.centred, norm.share, norm.epsilon);
+  const float2 statistics = norm.measured
+                                ? norm.statistics[BlockRow::index()]
+                                : Moments{sums[0], sums[1]}.statistics(norm.centred, norm.share, norm.epsilon);
   if (threadIdx.x == 0 && !norm.measured) norm.statistics[BlockRow::index()] = statistics;
   row.write([&](int h, int col) {
     return normalised(widen(afresh(x[h])), statistics, widen(read_optional(norm.gain, col, 1.0F)),
@@ -299,7 +309,8 @@ __global__ void __launch_bounds__(BlockRow::kMostThreads) block_row_kernel(Forwa
   });
 }
 
-__global__ void __launch_bounds__(BlockRow::kMostThreads) block_row_kernel(Backward<Bf16> norm, RowTileOutput<Bf16> out) {
+__global__ void __launch_bounds__(BlockRow::kMostThreads)
+    block_row_kernel(Backward<Bf16> norm, RowTileOutput<Bf16> out) {
   BlockRow row(out);
   BlockRow::Held x, dy, carried;
   row.read(x, norm.in);
@@ -323,7 +334,8 @@ bool launch_block_rows(const Context& context, const Body<T>& body, const Tensor
   if constexpr (std::is_same_v<T, Bf16>) {
     void (*kernel)(Body<T>, RowTileOutput<T>) = block_row_kernel;
     const int64_t threads = round_up(ceil_div(result.cols, BlockRow::kHeld * kPack), kWarp);
-    if (result.cols % kPack != 0 || also.column_sums || also.fp8_transposed || fit(context, kernel, threads).threads < threads)
+    if (result.cols % kPack != 0 || also.column_sums || also.fp8_transposed ||
+        fit(context, kernel, threads).threads < threads)
       return false;
     launch(context, kernel, {dim3(result.rows), static_cast<int>(threads)}, body,
            RowTileOutput<T>{result.rows, result.cols, result.data<T>(), nullptr, Fp8Output::of(also)});

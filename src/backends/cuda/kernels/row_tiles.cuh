@@ -7,6 +7,7 @@
 //   __device__ void operator()(const ThreadTile&, Floats (&result)[kThreadRows], Floats* sums) const;
 #pragma once
 
+#include "backends/cuda/kernels/overlap.cuh"
 #include "backends/cuda/kernels/staged_rows.cuh"
 
 namespace lmsmith::cuda {
@@ -80,6 +81,7 @@ struct RowTileOutput {
 template <class T, bool kWhole, bool kFp8, class Body>
 __global__ void __launch_bounds__(kWidestRowTile, 1) row_tile_kernel(Body body, RowTileOutput<T> out) {
   extern __shared__ uint4 shared[];
+  take_turn_early();
   constexpr int kRowsPerPass = kFp8 ? kTransposeRows : kThreadRows;
   ThreadTile tile{0, thread_index() * kPack, out.rows, out.cols, static_cast<int>(blockIdx.z), kWhole};
   const int64_t stride = out.cols * gridDim.z;
@@ -161,9 +163,10 @@ class RowTiles {
 
     const int64_t height = ceil_div(passes, ceil_div(passes, most));
     float* partials = summed ? take_column_sums(scratch, context_.abilities, result_, Body::kSums + 1) : nullptr;
-    launch(context_, kernel_,
-           {dim3(tiles, height, parts_), fit_.threads, also_.fp8_scale ? staged_bytes(fit_.threads) : 0}, body,
-           RowTileOutput<T>{result_.rows, result_.cols / parts_, result_.data<T>(), partials, Fp8Output::of(also_)});
+    launch_early(
+        context_, kernel_,
+        {dim3(tiles, height, parts_), fit_.threads, also_.fp8_scale ? staged_bytes(fit_.threads) : 0}, body,
+        RowTileOutput<T>{result_.rows, result_.cols / parts_, result_.data<T>(), partials, Fp8Output::of(also_)});
     if (summed) sum_partials(context_, partials, height, result_.cols, totals, Body::kSums + 1);
   }
   void run(const Body& body) const { run(body, ScratchArena(context_.scratch)); }

@@ -6,6 +6,7 @@
 // Floor   64 x 1,024 tokens, 12 heads of 64: 0.15 ms of products at 700 TFLOP/s, and about as much of exponentials.
 #include "backends/cuda/hopper/attention/tiles.cuh"
 #include "backends/cuda/hopper/kernels.h"
+#include "backends/cuda/kernels/overlap.cuh"
 
 namespace lmsmith::cuda::hopper {
 namespace {
@@ -288,6 +289,7 @@ template <class T, class Shared, bool kSparse>
 __global__ void __launch_bounds__((Shared::kConsumers + 1) * kWarpgroup, 1)
     forward_kernel(const __grid_constant__ CUtensorMap map, const __grid_constant__ ForwardArguments args) {
   constexpr int kConsumers = Shared::kConsumers;
+  let_next_kernel_start();
   const Shared shared;
   if (threadIdx.x == 0) {
     shared.jobs.init(1, kConsumers * kWarpsAGroup);

@@ -1,5 +1,5 @@
 // Programmatic dependent launch. From Hopper on, a kernel can start while those before it still run, and fetch what
-// none of them writes. A token takes hundreds of kernels of a few microseconds, so that is what keeps the memory busy.
+// none of them writes. That counts where kernels take a few microseconds each: in decoding, and in short passes.
 #pragma once
 
 #include "backends/cuda/kernels/device.cuh"
@@ -17,6 +17,12 @@ __device__ inline void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" : : : "memory");
 #endif
+}
+
+// For a kernel that has little to do meanwhile, and gains the time that it takes to start.
+__device__ inline void take_turn_early() {
+  let_next_kernel_start();
+  await_earlier_kernels();
 }
 
 // Into the L2 cache. Both are multiples of 16.

@@ -139,7 +139,7 @@ bool beats_library(const Abilities& abilities, const Matmul& op) {
   return fills && op.k() <= (op.residual ? 8192 : 4096);
 }
 
-// Measured on an H100: small tiles win while they take one wave, or two if they bring an activation with them. A short
+// Measured on Hopper: small tiles win while they take one wave, or two if they bring an activation with them. A short
 // sum is quick on any tile.
 bool is_small(const Abilities& abilities, const Matmul& op) {
   const int64_t waves = op.activation == Activation::none || is_gated(op.activation) ? 1 : 2;
@@ -147,7 +147,7 @@ bool is_small(const Abilities& abilities, const Matmul& op) {
          small_tiles(op, kWidestSmallTile) <= waves * abilities.multiprocessors;
 }
 
-// Measured on an H100: ours wins where storing or launching costs more than multiplying. A group holds on to its
+// Measured on Hopper: ours wins where storing or launching costs more than multiplying. A group holds on to its
 // members' factors, and beyond this many bytes a longer launch gains nothing.
 bool hopper_takes_group(const Abilities& abilities, const WeightGradients& op) {
   const auto takes = [](const WeightGradients::Member& member) {

@@ -32,7 +32,7 @@ struct Sums {
 
   __device__ static float* at(int row, int col) {
     extern __shared__ uint4 shared[];
-    return reinterpret_cast<float*>(shared + Product::kSharedBytes / sizeof(uint4)) + row * kStride + col;
+    return reinterpret_cast<float*>(reinterpret_cast<char*>(shared) + Product::kSharedBytes) + row * kStride + col;
   }
 };
 

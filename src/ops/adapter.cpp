@@ -47,9 +47,8 @@ bool suits_pair_products(const Parameter& layer, const LowRank& pairs, const Ten
 }
 
 // Records the gradient of `up`, and returns that of `narrow`.
-Tensor up_backward(Tape& tape, const Parameter& layer, const Tensor& d_out, const Tensor& narrow) {
+Tensor up_backward(Tape& tape, const Parameter& layer, const LowRank& pairs, const Tensor& d_out, const Tensor& narrow) {
   Recorder& r = tape.recorder();
-  const LowRank& pairs = *layer.low_rank;
   const Tensor& stacked = working_weights(r, pairs.up);
   const Total d_stacked = tape.parameter_gradient(stacked);
   if (suits_pair_products(layer, pairs, stacked)) {
@@ -66,14 +65,13 @@ Tensor up_backward(Tape& tape, const Parameter& layer, const Tensor& d_out, cons
 
 // One side's two products need one from the other side, and give it what its second needs. So only one side can be
 // read once, and that is the wider.
-void merged_pairs_backward(Tape& tape, const Parameter& layer, const Tensor& x, const Tensor& d_out) {
+void merged_pairs_backward(Tape& tape, const Parameter& layer, const LowRank& pairs, const Tensor& x, const Tensor& d_out) {
   Recorder& r = tape.recorder();
-  const LowRank& pairs = *layer.low_rank;
   const Tensor& down = working_weights(r, pairs.down);
   const Tensor& up = working_weights(r, pairs.up);
   const Total d_down = tape.parameter_gradient(down);
   if (x.cols <= d_out.cols || pairs.parts.front().size() != d_out.cols || !suits_pair_products(layer, pairs, up))
-    return thin_gradient(tape, up_backward(tape, layer, d_out, thin_product(r, x, down, true)), x, d_down);
+    return thin_gradient(tape, up_backward(tape, layer, pairs, d_out, thin_product(r, x, down, true)), x, d_down);
   const Diagonal whole{{Range{0, x.cols}}, up.cols, pairs.scale};
   const Tensor narrow = r.temporary(x.rows, down.rows);
   tape.emit(PairProducts{layer.id, whole, true, x, {}, down, thin_product(r, d_out, up, false), narrow, d_down});
@@ -107,13 +105,14 @@ ThinProduct pairs_backward(Tape& tape, const Matmul& forward, const Tensor& d_ou
   Recorder& r = tape.recorder();
   const Parameter* layer = forward.thin || r.parameters().merges_adapters ? r.parameters().owner(forward.b) : nullptr;
   if (layer == nullptr || !layer->low_rank) return {};
+  const LowRank& pairs = *layer->low_rank;
   if (!forward.thin) {
-    merged_pairs_backward(tape, *layer, forward.a, d_out);
+    merged_pairs_backward(tape, *layer, pairs, forward.a, d_out);
     return {};
   }
-  const Tensor& down = working_weights(r, layer->low_rank->down);
-  const Tensor kept = layer->low_rank->dropout > 0 ? writer_of<Matmul>(r, forward.thin.a).a : forward.a;
-  const Tensor d_narrow = up_backward(tape, *layer, d_out, forward.thin.a);
+  const Tensor& down = working_weights(r, pairs.down);
+  const Tensor kept = pairs.dropout > 0 ? writer_of<Matmul>(r, forward.thin.a).a : forward.a;
+  const Tensor d_narrow = up_backward(tape, *layer, pairs, d_out, forward.thin.a);
   thin_gradient(tape, d_narrow, kept, tape.parameter_gradient(down));
   if (kept == forward.a) return {d_narrow, down};
   if (!tape.requires_gradient(forward.a)) return {};

@@ -47,8 +47,8 @@ std::optional<Op> repeatable_part(Op op, Recompute level) {
 
 class Rewriter {
  public:
-  Rewriter(Program& program, const Ops& ops, size_t forward_size, Recompute level)
-      : program_(program), result_(ops.begin(), ops.begin() + static_cast<std::ptrdiff_t>(forward_size)) {
+  Rewriter(Program& program, const Ops& ops, size_t forward_size, Recompute level, int64_t kept_bytes)
+      : program_(program), room_(kept_bytes), result_(ops.begin(), ops.begin() + static_cast<std::ptrdiff_t>(forward_size)) {
     choose_dropped(ops, forward_size, level);
     for (size_t at = forward_size; at < ops.size(); ++at) result_.push_back(with_inputs_remade(ops[at]));
   }
@@ -73,11 +73,20 @@ class Rewriter {
       if (!part) continue;
       const Op& op = *part;
       if (level == Recompute::selective && !(is_cheap(op) && std::ranges::all_of(op.inputs(), costs_nothing))) continue;
+      if (op.flops() > 0 && take_room_for(op)) continue;
       for (const Tensor& output : op.outputs()) {
         const bool whole = program_.is_temporary(output) && writers[output.buffer] == 1;
         if (whole && !head.reads(output)) dropped_.emplace(output.buffer, op);
       }
     }
+  }
+
+  bool take_room_for(const Op& op) {
+    int64_t bytes = 0;
+    for (const Tensor& output : op.outputs()) bytes += output.bytes();
+    if (bytes > room_) return false;
+    room_ -= bytes;
+    return true;
   }
 
   // Emits the ops that make again whatever `op` reads that was dropped, and points it at the new copies.
@@ -103,6 +112,7 @@ class Rewriter {
   }
 
   Program& program_;
+  int64_t room_;
   Ops result_;
   std::map<int32_t, Op> dropped_;  // each buffer's writer
   std::map<int32_t, int32_t> remade_;
@@ -110,9 +120,9 @@ class Rewriter {
 
 }  // namespace
 
-void recompute(Program& program, Ops& ops, Recompute level) {
+void recompute(Program& program, Ops& ops, Recompute level, int64_t kept_bytes) {
   const size_t forward_size = forward_size_of(ops);
-  if (level != Recompute::none && forward_size > 0) ops = Rewriter(program, ops, forward_size, level).finish();
+  if (level != Recompute::none && forward_size > 0) ops = Rewriter(program, ops, forward_size, level, kept_bytes).finish();
 }
 
 }  // namespace lmsmith

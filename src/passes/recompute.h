@@ -12,6 +12,7 @@ enum class Recompute : uint8_t {
 };
 
 // In every routine that has a backward pass. It comes after fusion and repeats the fused ops, so no bit changes.
-void recompute(Program& program, Ops& ops, Recompute level);
+// Up to `kept_bytes` of the results of products are kept all the same.
+void recompute(Program& program, Ops& ops, Recompute level, int64_t kept_bytes = 0);
 
 }  // namespace lmsmith

@@ -13,6 +13,7 @@
 #include "train/log/monitor.h"
 #include "train/loop/train_step.h"
 #include "train/plan/fit.h"
+#include "train/plan/footprint.h"
 #include "train/plan/step_cost.h"
 
 namespace lmsmith {
@@ -217,6 +218,25 @@ TEST(Fit, EachLevelOfRecomputationKeepsLess) {
     EXPECT_LT(bytes(Recompute::selective), bytes(Recompute::none) * 3 / 4) << family;
     EXPECT_LT(bytes(Recompute::full), bytes(Recompute::none) / 5) << family;
   }
+}
+
+TEST(Fit, AdaptersRepeatOnlyTheProductsThatThereIsNoRoomFor) {
+  StepConfig config{.model = completed({"llama", 12, 1024, 256, 2048}), .precision = Precision::bf16, .seq = 2048, .batch = 1};
+  config.lora = {.rank = 8, .alpha = 8, .modules = target_modules(config.model)};
+  const auto target = assumed_cuda_target();
+  const auto activations_within = [&](int64_t bytes) {
+    const Budget budget = Budget::of_another_gpu(bytes, nullptr);
+    const StepProgram step = fit_step(config, {.recompute = Recompute::selective}, budget, *target);
+    EXPECT_LE(peak_bytes(step, budget), bytes);
+    return std::ranges::count_if(step.program.routines.front().ops, [](const Op& op) {
+      return op.as<Matmul>() != nullptr && op.as<Matmul>()->activates();
+    });
+  };
+  EXPECT_EQ(activations_within(8 * kGiB), 24);  // as asked, though there is room for all
+  const StepProgram least = build_step_program(config, {1, 2048, Recompute::selective}, *target);
+  const int64_t some = activations_within(peak_bytes(least, Budget::of_another_gpu(8 * kGiB, nullptr)) + 200 * kMiB);
+  EXPECT_GT(some, 12);
+  EXPECT_LT(some, 22);
 }
 
 TEST(Fit, ARefusalNamesWhatWouldFit) {

@@ -96,12 +96,14 @@ class Search {
     for (const HeadSize head : {HeadSize::usual, HeadSize::quarter_of_pass, HeadSize::smallest}) {
       // The head's chunk changes bits, so a micro-batch that the user has fixed keeps it for as long as it can.
       if (best_ && (request_.micro_batch > 0 || head == HeadSize::smallest)) break;
-      // A saving is worth its cost only for a micro-batch that does not fit without it.
+      // A saving is worth its cost only for a micro-batch that does not fit without it, or to repeat fewer products.
       std::map<Recompute, size_t> with_less_offload;
       for (const Offload offload : offloads_) {
         size_t fitting = 0;
         for (const Recompute recompute : recomputes_) {
           size_t& known = with_less_offload[recompute];
+          const bool keeps_more = offload == Offload::optimizer && known > 0 && keeps_products(recompute);
+          if (keeps_more) consider(sizes_.front(), head, recompute, offload);
           known = fitting = widen(std::max(fitting, known), head, recompute, offload);
         }
       }
@@ -143,9 +145,25 @@ class Search {
     return build_step_program(config_, strategy, target_, true);
   }
 
+  // With no weight gradients, a repeated product is a large part of a step, so spare memory keeps some blocks' results.
+  bool keeps_products(Recompute recompute) const {
+    return config_.lora && budget_.gpu && recompute == Recompute::selective;
+  }
+
+  void keep_more(StepProgram& step) const {
+    Strategy strategy = step.layout.strategy;
+    strategy.kept_bytes = (budget_.device - peak_bytes(step, budget_)) / 16 * 15;  // buffers do not pack perfectly
+    StepProgram fuller = build_step_program(config_, strategy, target_, true);
+    if (fits(fuller, budget_)) step = std::move(fuller);
+  }
+
   bool consider(const PassSize& size, HeadSize head, Recompute recompute, Offload offload) {
     StepProgram step = build(size, head, recompute, offload);
     if (!fits(step, budget_)) return false;
+    // Unless the user has asked for recomputation that is not needed.
+    if (keeps_products(recompute) &&
+        !(request_.recompute && fits(build(size, head, Recompute::none, offload), budget_)))
+      keep_more(step);
     const double seconds = expected_seconds(step, Rates::typical(budget_.gpu, config_.precision)) *
                            (offload >= Offload::gradients ? kStreamingHandicap : 1);
     if (!best_ || seconds < best_seconds_) {

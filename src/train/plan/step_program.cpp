@@ -52,7 +52,7 @@ bool merging_pays(const StepConfig& config, const Strategy& strategy, const Targ
   const int64_t rows = config.packs() ? std::min<int64_t>(strategy.micro_tokens,
                                                           std::llround(config.tokens_a_step()) / config.sharing.ranks)
                                       : strategy.micro_batch * config.seq;
-  return config.lora.nf4 || rows >= config.model.width * (folds_thin_products(config, rows, target) ? 4 : 1);
+  return config.lora.nf4 || rows >= config.model.width * (folds_thin_products(config, rows, target) ? 16 : 1);
 }
 
 Ops record_micro_batch(Program& program, const StepLayout& layout, const Target& target, const BatchTensors& batch,
@@ -110,7 +110,7 @@ void record_validation(Program& program, StepLayout& layout, bool sketch) {
 void recompute_passes(Program& program, const StepLayout& layout) {
   for (const PassRoutine& pass : layout.routines.passes) {
     const bool oversize = layout.config.packs() && pass.batch.rows() > layout.strategy.micro_tokens;
-    recompute(program, program.routines[pass.routine].ops, oversize ? Recompute::full : layout.strategy.recompute);
+    recompute(program, program.routines[pass.routine].ops, oversize ? Recompute::full : layout.strategy.recompute, oversize ? 0 : layout.strategy.kept_bytes);
   }
 }
 

@@ -47,7 +47,8 @@ bool suits_pair_products(const Parameter& layer, const LowRank& pairs, const Ten
 }
 
 // Records the gradient of `up`, and returns that of `narrow`.
-Tensor up_backward(Tape& tape, const Parameter& layer, const LowRank& pairs, const Tensor& d_out, const Tensor& narrow) {
+Tensor up_backward(Tape& tape, const Parameter& layer, const LowRank& pairs, const Tensor& d_out,
+                   const Tensor& narrow) {
   Recorder& r = tape.recorder();
   const Tensor& stacked = working_weights(r, pairs.up);
   const Total d_stacked = tape.parameter_gradient(stacked);
@@ -65,7 +66,8 @@ Tensor up_backward(Tape& tape, const Parameter& layer, const LowRank& pairs, con
 
 // One side's two products need one from the other side, and give it what its second needs. So only one side can be
 // read once, and that is the wider.
-void merged_pairs_backward(Tape& tape, const Parameter& layer, const LowRank& pairs, const Tensor& x, const Tensor& d_out) {
+void merged_pairs_backward(Tape& tape, const Parameter& layer, const LowRank& pairs, const Tensor& x,
+                           const Tensor& d_out) {
   Recorder& r = tape.recorder();
   const Tensor& down = working_weights(r, pairs.down);
   const Tensor& up = working_weights(r, pairs.up);

@@ -1,7 +1,7 @@
 // What trains beside frozen weights: low-rank pairs, and a few rows of a table. See LowRank and TrainedRows.
 //
-// A layer's pairs reach its result in one of two ways. They can be the thin part of its large products, which costs work
-// for each token. Or they are merged into a short-lived copy of the weights, which costs a pass over those.
+// A layer's pairs reach its result in one of two ways. They can be the thin part of its large products, which costs
+// work for each token. Or they are merged into a short-lived copy of the weights, which costs a pass over those.
 // `Parameters::merges_adapters` says which.
 #pragma once
 

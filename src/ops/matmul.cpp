@@ -50,8 +50,12 @@ void Matmul::backward(Tape& tape) const {
   }
   if (!tape.requires_gradient(a)) return;
   // Last, so that the op which takes this gradient comes next and can be fused with it.
-  tape.emit(Matmul{
-      .a = d_out, .b = b, .out = tape.new_gradient(a), .transpose_b = !transpose_b, .full_precision = full_precision, .thin = through_pairs});
+  tape.emit(Matmul{.a = d_out,
+                   .b = b,
+                   .out = tape.new_gradient(a),
+                   .transpose_b = !transpose_b,
+                   .full_precision = full_precision,
+                   .thin = through_pairs});
 }
 
 }  // namespace lmsmith

@@ -50,7 +50,8 @@ struct Matmul {
   const Tensor& result() const { return activated.size() > 0 ? activated : out; }
 
   void operands(Operands& o) {
-    also.operands(o.reads(a, b, bias, residual, a_scale, b_scale, activation_input, thin.a, thin.b).writes(out, activated));
+    also.operands(
+        o.reads(a, b, bias, residual, a_scale, b_scale, activation_input, thin.a, thin.b).writes(out, activated));
   }
   double flops() const { return 2 * static_cast<double>(out.size()) * static_cast<double>(k() + thin.a.cols); }
   void backward(Tape& tape) const;

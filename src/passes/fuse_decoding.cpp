@@ -12,7 +12,8 @@ namespace {
 std::optional<Op> as_gemv(const Op& op, const Program& program) {
   const auto* product = op.as<Matmul>();
   if (product == nullptr || product->transpose_a || !product->transpose_b || product->batch != 1) return {};
-  if (product->thin || product->scale != 1 || product->residual_scale != 1 || program.is_temporary(product->b)) return {};
+  if (product->thin || product->scale != 1 || product->residual_scale != 1 || program.is_temporary(product->b))
+    return {};
   return Gemv{product->a, product->b, product->out, product->bias, product->residual};
 }
 

@@ -48,7 +48,9 @@ std::optional<Op> repeatable_part(Op op, Recompute level) {
 class Rewriter {
  public:
   Rewriter(Program& program, const Ops& ops, size_t forward_size, Recompute level, int64_t kept_bytes)
-      : program_(program), room_(kept_bytes), result_(ops.begin(), ops.begin() + static_cast<std::ptrdiff_t>(forward_size)) {
+      : program_(program),
+        room_(kept_bytes),
+        result_(ops.begin(), ops.begin() + static_cast<std::ptrdiff_t>(forward_size)) {
     choose_dropped(ops, forward_size, level);
     for (size_t at = forward_size; at < ops.size(); ++at) result_.push_back(with_inputs_remade(ops[at]));
   }
@@ -122,7 +124,8 @@ class Rewriter {
 
 void recompute(Program& program, Ops& ops, Recompute level, int64_t kept_bytes) {
   const size_t forward_size = forward_size_of(ops);
-  if (level != Recompute::none && forward_size > 0) ops = Rewriter(program, ops, forward_size, level, kept_bytes).finish();
+  if (level != Recompute::none && forward_size > 0)
+    ops = Rewriter(program, ops, forward_size, level, kept_bytes).finish();
 }
 
 }  // namespace lmsmith

@@ -221,7 +221,8 @@ TEST(Fit, EachLevelOfRecomputationKeepsLess) {
 }
 
 TEST(Fit, AdaptersRepeatOnlyTheProductsThatThereIsNoRoomFor) {
-  StepConfig config{.model = completed({"llama", 12, 1024, 256, 2048}), .precision = Precision::bf16, .seq = 2048, .batch = 1};
+  StepConfig config{
+      .model = completed({"llama", 12, 1024, 256, 2048}), .precision = Precision::bf16, .seq = 2048, .batch = 1};
   config.lora = {.rank = 8, .alpha = 8, .modules = target_modules(config.model)};
   const auto target = assumed_cuda_target();
   const auto activations_within = [&](int64_t bytes) {

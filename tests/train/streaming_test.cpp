@@ -100,7 +100,8 @@ TEST(Streaming, IsChosenForAModelLargerThanTheCard) {
 }
 
 TEST(Streaming, KeepsOnTheCardTheFrozenWeightsThatItHasRoomFor) {
-  StepConfig config{.model = completed({"llama", 12, 2048, 32000, 256}), .precision = Precision::bf16, .seq = 256, .batch = 1};
+  StepConfig config{
+      .model = completed({"llama", 12, 2048, 32000, 256}), .precision = Precision::bf16, .seq = 256, .batch = 1};
   config.lora = {.rank = 8, .alpha = 8, .modules = target_modules(config.model)};
   const auto host_bytes = [&](int64_t mebibytes, const FitRequest& request) {
     const Budget budget = Budget::of_another_gpu(mebibytes * kMiB, nullptr);

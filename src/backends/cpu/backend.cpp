@@ -78,12 +78,15 @@ class CpuBackend final : public HostBackend, Target {
   }
 
   std::string why_slow(const Op& /*op*/, Precision precision) const override {
-    return precision == Precision::fp8 ? "a CPU rounds as FP8 does but multiplies in bf16, so --precision bf16 is faster" : "";
+    return precision == Precision::fp8
+               ? "a CPU rounds as FP8 does but multiplies in bf16, so --precision bf16 is faster"
+               : "";
   }
 
   int64_t scratch_bytes(const Op& op) const override {
     const Scratch wanted = kernels_.scratch_for(op);
-    return (wanted.per_thread * info_.threads + wanted.per_part * most_parts(info_.threads) + wanted.shared) * size_of(DType::f32);
+    return (wanted.per_thread * info_.threads + wanted.per_part * most_parts(info_.threads) + wanted.shared) *
+           size_of(DType::f32);
   }
 
   std::function<void()> prepare(const Op& op) override {

@@ -32,7 +32,8 @@ void quantise(const Tensor& in, const Byproducts& also, Context& context) {
     std::vector<uint8_t> codes(kSignOfBf16, kSignOfFp8);  // of each magnitude, found when it is first met
     const auto code_of = [&](int bits) {
       const int magnitude = bits & ~kSignOfBf16;
-      if (codes[magnitude] == kSignOfFp8) store_element(codes.data(), copy.dtype, magnitude, from_bf16(magnitude) / scale.unit);
+      if (codes[magnitude] == kSignOfFp8)
+        store_element(codes.data(), copy.dtype, magnitude, from_bf16(magnitude) / scale.unit);
       return static_cast<uint8_t>(codes[magnitude] | (bits == magnitude ? 0 : kSignOfFp8));
     };
     for (int64_t top = part.begin; top < part.end; top += kCacheLine) {

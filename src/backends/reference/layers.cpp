@@ -60,7 +60,8 @@ void matmul(const Matmul& op) {
                (op.transpose_b ? b(product * n + j, p) : b(product * k + p, j));
       }
       double thin = 0;
-      for (int64_t p = 0; p < thin_a.cols(); ++p) thin += thin_a(row, p) * (op.thin.transpose_b ? thin_b(j, p) : thin_b(p, j));
+      for (int64_t p = 0; p < thin_a.cols(); ++p)
+        thin += thin_a(row, p) * (op.thin.transpose_b ? thin_b(j, p) : thin_b(p, j));
       out(row, j) = scale * sum + op.scale * thin + bias[j] + op.residual_scale * out(row, j);
     }
   }

@@ -83,9 +83,10 @@ StepProgram agree_on_plan(dist::Ranks& ranks, StepProgram own, const Target& tar
   if (ranks.count() == 1) return own;
   Strategy agreed = own.layout.strategy;
   for (const Strategy& other : ranks.all_values_of(own.layout.strategy)) {
-    agreed = {std::min(agreed.micro_batch, other.micro_batch), std::min(agreed.head_chunk, other.head_chunk),
-              std::max(agreed.recompute, other.recompute), std::max(agreed.offload, other.offload),
-              std::min(agreed.micro_tokens, other.micro_tokens), std::min(agreed.resident_bytes, other.resident_bytes), std::min(agreed.kept_bytes, other.kept_bytes)};
+    agreed = {std::min(agreed.micro_batch, other.micro_batch),   std::min(agreed.head_chunk, other.head_chunk),
+              std::max(agreed.recompute, other.recompute),       std::max(agreed.offload, other.offload),
+              std::min(agreed.micro_tokens, other.micro_tokens), std::min(agreed.resident_bytes, other.resident_bytes),
+              std::min(agreed.kept_bytes, other.kept_bytes)};
   }
   return build_step_program(own.layout.config, agreed, target);
 }

@@ -341,8 +341,7 @@ StepProgram fit_step(const StepConfig& config, const FitRequest& request, const 
     const int64_t sketched = peak_bytes(*sketch, budget);
     const bool exact = !config.packs() && config.workload.held_out.empty();
     StepProgram step = exact ? std::move(*sketch) : build_step_program(config, sketch->layout.strategy, target);
-    if (peak_bytes(step, budget) <= budget.device)
-      return with_residents(std::move(step), budget, target);
+    if (peak_bytes(step, budget) <= budget.device) return with_residents(std::move(step), budget, target);
     left.reserve = budget.reserve + peak_bytes(step, budget) - sketched;
   }
 }

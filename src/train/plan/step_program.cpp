@@ -110,7 +110,8 @@ void record_validation(Program& program, StepLayout& layout, bool sketch) {
 void recompute_passes(Program& program, const StepLayout& layout) {
   for (const PassRoutine& pass : layout.routines.passes) {
     const bool oversize = layout.config.packs() && pass.batch.rows() > layout.strategy.micro_tokens;
-    recompute(program, program.routines[pass.routine].ops, oversize ? Recompute::full : layout.strategy.recompute, oversize ? 0 : layout.strategy.kept_bytes);
+    recompute(program, program.routines[pass.routine].ops, oversize ? Recompute::full : layout.strategy.recompute,
+              oversize ? 0 : layout.strategy.kept_bytes);
   }
 }
 

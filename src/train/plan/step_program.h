@@ -73,7 +73,7 @@ struct Strategy {
   // Where examples are packed, the most rows of a pass. A longer example has one to itself, with full recomputation.
   int64_t micro_tokens = 0;
   int64_t resident_bytes = 0;  // of frozen weights that stay on the device although weights are streamed
-  int64_t kept_bytes = 0;  // of the results of products that selective recomputation keeps after all
+  int64_t kept_bytes = 0;      // of the results of products that selective recomputation keeps after all
 };
 
 // What a micro-batch does about the gradients of the others.

@@ -114,7 +114,8 @@ __global__ void __launch_bounds__(kPairThreads, 2) pair_kernel(PairArguments op)
       const auto* wide = reinterpret_cast<const uint4*>(op.wide + (int64_t{row} * op.cols + col) * Loaded::kBytes);
 #pragma unroll
       for (int i = 0; i < Loaded::kBytes; ++i)
-        band.words[half][i] = row < bottom && col + 4 * i * Loaded::kPerLoad < strip.end ? __ldcs(wide + 4 * i) : uint4{};
+        band.words[half][i] =
+            row < bottom && col + 4 * i * Loaded::kPerLoad < strip.end ? __ldcs(wide + 4 * i) : uint4{};
       const int k = group + fragment_col(0);
       const auto* other = reinterpret_cast<const uint32_t*>(op.other + row * op.narrow_cols + strip.part * op.rank + k);
 #pragma unroll

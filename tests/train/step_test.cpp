@@ -209,6 +209,13 @@ TEST(Fit, RoundsTheRowsOfAPassUpForTheGpusGemms) {
   EXPECT_EQ(build_step_program(config, {3, 4096}, *assumed_cuda_target()).layout.pass_for({}).batch.rows(), 3008);
 }
 
+TEST(Fit, TheFirstPassTakesWhatTheOthersLeaveOver) {
+  const StepProgram step = build_step_program(preset("gpt2-124m", Precision::bf16, 8), {3, 4096}, Target());
+  EXPECT_EQ(step.layout.passes(), 3);
+  EXPECT_EQ(step.layout.pass_for({}).batch.rows(), 2 * 1024);
+  EXPECT_EQ(step.layout.pass_for({.accumulates = true}).batch.rows(), 3 * 1024);
+}
+
 TEST(Fit, EachLevelOfRecomputationKeepsLess) {
   for (const char* family : {"gpt2", "llama", "speedrun"}) {
     const StepConfig config{.model = completed({family, 24, 256, 256, 512}), .seq = 512, .batch = 8};

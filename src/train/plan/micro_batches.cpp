@@ -29,6 +29,12 @@ int64_t fewest_passes(const StepConfig& config, const Strategy& strategy) {
   return ceil_div(config.batch_a_rank(), strategy.micro_batch);
 }
 
+// Of unpacked examples. A step's first pass has a routine of its own anyway, so it takes what the others leave over.
+int64_t sequences_of(const PassRole& role, const StepConfig& config, const Strategy& strategy) {
+  if (role.accumulates || fewest_passes(config, strategy) == 1) return strategy.micro_batch;
+  return (config.batch_a_rank() - 1) % strategy.micro_batch + 1;
+}
+
 // Rows that GEMMs dislike are made up with a short sequence of padding.
 BatchTensors allocate_even(Program& program, int64_t sequences, int64_t length, int64_t row_multiple) {
   const int64_t rows = round_up(sequences * length, row_multiple);
@@ -77,16 +83,19 @@ std::vector<MicroBatch> divide_step(const StepConfig& config, const Strategy& st
                      : std::vector<PackedPass>();
   const int64_t count = config.packs() ? std::ssize(packed) / sharing.ranks : fewest_passes(config, strategy);
   std::vector<MicroBatch> passes;
-  for (int64_t i = 0; i < count; ++i) {
+  for (int64_t i = 0, dealt = 0; i < count; ++i) {
     MicroBatch& pass = passes.emplace_back(MicroBatch{role_of(sharing, i, count)});
     // Ranks take micro-batches in turn. One that finds none left still runs, for the collectives.
-    const int64_t own = i * sharing.ranks + sharing.rank;
     if (config.packs()) {
       for (const PackedPass& each : std::span(packed).subspan(i * sharing.ranks, sharing.ranks))
         pass.extent = pass.extent.covering(each.extent);
-      for (const int64_t example : packed[own].examples) pass.examples.push_back({example, example + 1});
-    } else if (const int64_t first = own * strategy.micro_batch; first < config.batch) {
-      pass.examples.push_back({first, std::min(first + strategy.micro_batch, config.batch)});
+      for (const int64_t example : packed[i * sharing.ranks + sharing.rank].examples)
+        pass.examples.push_back({example, example + 1});
+    } else {
+      const int64_t size = sequences_of(pass.role, config, strategy);
+      const int64_t first = dealt + sharing.rank * size;
+      if (first < config.batch) pass.examples.push_back({first, std::min(first + size, config.batch)});
+      dealt += sharing.ranks * size;
     }
   }
   return passes;
@@ -105,8 +114,9 @@ void choose_passes(Program& program, StepLayout& layout, const Target& target, b
   const StepConfig& config = layout.config;
   if (config.packs()) return choose_packed_passes(program, layout, sketch);
   const int64_t count = fewest_passes(config, layout.strategy);
-  const BatchTensors batch = allocate_even(program, layout.strategy.micro_batch, config.seq, target.row_multiple());
   for (const PassRole& role : roles_of(config.sharing, count, count)) {
+    const int64_t sequences = sequences_of(role, config, layout.strategy);
+    const BatchTensors batch = allocate_even(program, sequences, config.seq, target.row_multiple());
     PassRoutine& pass = layout.routines.passes.emplace_back(PassRoutine{role, batch});
     for (int64_t i = 0; i < count; ++i) pass.per_step += role_of(config.sharing, i, count) == role ? 1 : 0;
   }

@@ -46,7 +46,7 @@ std::vector<PassSize> even_sizes(const StepConfig& config, const FitRequest& req
   std::vector<PassSize> sizes;
   for (int64_t size = 1; size <= most; ++size) {
     const int64_t passes = ceil_div(batch, size);
-    const bool nearly_even = 50 * (passes * size - batch) <= batch;
+    const bool nearly_even = 25 * (passes * size - batch) <= batch;
     if (size == ceil_div(batch, passes) && nearly_even) sizes.push_back({size});
   }
   return sizes;

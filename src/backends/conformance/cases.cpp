@@ -547,6 +547,7 @@ std::vector<Case> make_cases() {
       normalisation(false, false, 3, 2056),
       for_gpu(normalisation(true, true, 9000, 136)),
       for_gpu(norm_between_products(true, 12064, 768)),  // a consumer has two tiles, and the last is one warp's
+      for_gpu(norm_between_products(true, 288, 6400)),   // one set of peers, whose last tile has one subtile
       for_gpu(norm_between_products(false, 16800, 384)),
       for_gpu(norm_between_products(false, 5632, 1088)),  // more than four peers, and a tile that is not whole
 

@@ -9,7 +9,7 @@
 //   static constexpr bool kDealt;    the accumulators are in the order that FP8 results need: see Fragments
 //   static constexpr bool kGated;    each 64 columns are 32 from the first half of B and 32 from its second
 //   Epilogue(const Arguments&, uint32_t staging);
-//   void begin(const WarpPlace&);    before a tile's mainloop
+//   void begin(const WarpPlace&);    as a tile's mainloop starts
 //   void finish(const WarpPlace&, const Accumulators&);
 //   void end();                      after the last tile
 #pragma once
@@ -82,15 +82,15 @@ struct Accumulators {
 
 // Totals N values over N lanes that lie `kStride` apart, and gives the i-th of those lanes the i-th total. Each
 // exchange halves what a lane holds.
-template <int kStride, int N>
-__device__ float scattered_sum(float (&values)[N]) {
+template <int kStride, class Add = Sum, class T, int N>
+__device__ T scattered_sum(T (&values)[N]) {
 #pragma unroll
   for (int half = N / 2; half > 0; half /= 2) {
     const bool upper = (lane() & kStride * half) != 0;
 #pragma unroll
     for (int i = 0; i < half; ++i) {
-      const float sent = upper ? values[i] : values[i + half];
-      values[i] = (upper ? values[i + half] : values[i]) + __shfl_xor_sync(kAllLanes, sent, kStride * half);
+      const T sent = upper ? values[i] : values[i + half];
+      values[i] = Add{}(upper ? values[i + half] : values[i], __shfl_xor_sync(kAllLanes, sent, kStride * half));
     }
   }
   return values[0];
@@ -144,17 +144,17 @@ class Biases {
 
 LMSMITH_HOST_DEVICE constexpr int stage_depth(Inputs inputs) { return inputs >= Inputs::e4m3 ? 128 : 64; }
 
-#define LMSMITH_WGMMA_192(types, flags)                                                                     \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n192" types " {" LMSMITH_NAMES_96 "}, %96, %97, " flags ";" \
-               : LMSMITH_SUMS_32(sums, 0), LMSMITH_SUMS_32(sums, 32), LMSMITH_SUMS_32(sums, 64)             \
-               : "l"(a), "l"(b))
+#define LMSMITH_WGMMA_192(types, flags)                                                                           \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n192" types " {" LMSMITH_NAMES_96 "}, %96, %97, %98, " flags ";" \
+               : LMSMITH_SUMS_32(sums, 0), LMSMITH_SUMS_32(sums, 32), LMSMITH_SUMS_32(sums, 64)                   \
+               : "l"(a), "l"(b), "n"(kAdds ? 1 : 0))
 
-template <Inputs kInputs>
+template <Inputs kInputs, bool kAdds = true>
 __device__ void wgmma(float (&sums)[96], uint64_t a, uint64_t b) {
-  if constexpr (kInputs == Inputs::bf16) LMSMITH_WGMMA_192("k16.f32.bf16.bf16", "1, 1, 1, 0, 0");
-  if constexpr (kInputs == Inputs::bf16_by_row) LMSMITH_WGMMA_192("k16.f32.bf16.bf16", "1, 1, 1, 0, 1");
-  if constexpr (kInputs == Inputs::e4m3) LMSMITH_WGMMA_192("k32.f32.e4m3.e4m3", "1, 1, 1");
-  if constexpr (kInputs == Inputs::e5m2) LMSMITH_WGMMA_192("k32.f32.e5m2.e4m3", "1, 1, 1");
+  if constexpr (kInputs == Inputs::bf16) LMSMITH_WGMMA_192("k16.f32.bf16.bf16", "1, 1, 0, 0");
+  if constexpr (kInputs == Inputs::bf16_by_row) LMSMITH_WGMMA_192("k16.f32.bf16.bf16", "1, 1, 0, 1");
+  if constexpr (kInputs == Inputs::e4m3) LMSMITH_WGMMA_192("k32.f32.e4m3.e4m3", "1, 1");
+  if constexpr (kInputs == Inputs::e5m2) LMSMITH_WGMMA_192("k32.f32.e5m2.e4m3", "1, 1");
 }
 
 template <Inputs kInputs, bool kDealt, bool kGated>
@@ -190,14 +190,16 @@ __device__ void produce(Stages pipeline, const FactorMaps& large, const FactorMa
 }
 
 // The two 64-row products take alternate groups of eight rows, which leaves each warp with 32 rows in a run.
-template <Inputs kInputs>
+template <Inputs kInputs, bool kFirst>
 __device__ void mainloop_stage(float (&sums)[2][96], const Stages& pipeline) {
   constexpr bool kByRow = kInputs == Inputs::bf16_by_row;
   const uint64_t a = wgmma_descriptor(pipeline.stage(), 2048);
   const uint64_t b = wgmma_descriptor(pipeline.stage() + kTileBytesA, 1024, kByRow ? 64 * kSwizzleBytes : 16);
   wgmma_fence();
+  wgmma<kInputs, !kFirst>(sums[0], a, b);
+  wgmma<kInputs, !kFirst>(sums[1], a + 64, b);
 #pragma unroll
-  for (int step = 0; step < 4; ++step) {  // descriptors count 16 bytes
+  for (int step = 1; step < 4; ++step) {  // descriptors count 16 bytes
     wgmma<kInputs>(sums[0], a + 2 * step, b + (kByRow ? 128 : 2) * step);
     wgmma<kInputs>(sums[1], a + 2 * step + 64, b + (kByRow ? 128 : 2) * step);
   }
@@ -207,6 +209,8 @@ __device__ void mainloop_stage(float (&sums)[2][96], const Stages& pipeline) {
 template <Inputs kInputs, class Epilogue>
 __device__ void consume(Stages pipeline, int warp, const GemmShape& shape,
                         const typename Epilogue::Arguments& arguments) {
+  // In FP8 an epilogue outlasts the other consumer's mainloop, so the tensor cores are waiting already.
+  constexpr bool kBeginsLate = kInputs >= Inputs::e4m3;
   const int consumer = warp / 4;
   const int pairs = static_cast<int>(gridDim.x / 2);
   const int k_tiles = (shape.depth(stage_depth(kInputs)) + stage_depth(kInputs) - 1) / stage_depth(kInputs);
@@ -218,18 +222,20 @@ __device__ void consume(Stages pipeline, int warp, const GemmShape& shape,
   for (int job = static_cast<int>(blockIdx.x / 2) + consumer * pairs; job < shape.jobs(); job += 2 * pairs) {
     const int2 corner = shape.corner(job);
     const WarpPlace place{shape, corner.x + warp % 4 * kSubtileRows, corner.y};
-    epilogue.begin(place);
+    if constexpr (!kBeginsLate) epilogue.begin(place);
     Accumulators accumulators;
     auto& sums = accumulators.sums;
-    pin(sums[0]);
-    pin(sums[1]);
     if (job >= pairs) named_barrier_sync(1 + consumer);
+    pipeline.wait_full();
+    mainloop_stage<kInputs, true>(sums, pipeline);
+    ++pipeline;
+    if constexpr (kBeginsLate) epilogue.begin(place);
 #pragma unroll 1
-    for (int k = 0; k < k_tiles; ++k, ++pipeline) {
+    for (int k = 1; k < k_tiles; ++k, ++pipeline) {
       pipeline.wait_full();
-      mainloop_stage<kInputs>(sums, pipeline);
+      mainloop_stage<kInputs, false>(sums, pipeline);
       wgmma_wait<1>();
-      if (k > 0) release_previous();
+      release_previous();
     }
     if (job + pairs < shape.jobs()) named_barrier_arrive(2 - consumer);
     wgmma_wait<0>();

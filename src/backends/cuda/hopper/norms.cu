@@ -55,22 +55,42 @@ __device__ float2 from_lane(float2 pair, int from) {
   return {__shfl_sync(kAllLanes, pair.x, from), __shfl_sync(kAllLanes, pair.y, from)};
 }
 
+// This lane's eight rows of the subtile from `col`, in a matrix that may be absent. Unlike LaneShare's, they are all
+// there, so they take one test and one address.
+template <class Element, class Body>
+__device__ void for_each_row(Element* matrix, const WarpPlace& place, int col, Body body) {
+  if (matrix == nullptr || col >= place.shape.n) return;
+  Element* row = matrix + int64_t{place.row + lane() / 8 * 8} * place.shape.n + (col + lane() % 8 * kPack);
+#pragma unroll
+  for (int i = 0; i < 8; ++i, row += place.shape.n) body(i, row);
+}
+
+__device__ void write_rows(Bf16* matrix, const WarpPlace& place, int col, const LaneRows& rows) {
+  for_each_row(matrix, place, col, [&](int i, Bf16* row) { write_pack(row, rows[i]); });
+}
+
 // A warp's two subtiles of shared memory, which take turns. Rows and columns come in whole subtiles.
 class Subtiles {
  public:
-  __device__ explicit Subtiles(uint32_t staging) : first_(staging + warp() % kWarpsAGroup * 2 * kSubtileBytes) {}
+  __device__ explicit Subtiles(uint32_t staging)
+      : by_group_(subtile_address(staging + warp() % kWarpsAGroup * 2 * kSubtileBytes, lane(), 0)),
+        by_row_(lane_address(staging + warp() % kWarpsAGroup * 2 * kSubtileBytes, 0)) {}
+
+  // Changes nothing, but keeps the compiler from holding every address in a register from one tile to the next.
+  __device__ void forget() {
+    by_group_ = __shfl_sync(kAllLanes, by_group_, lane());
+    by_row_ = __shfl_sync(kAllLanes, by_row_, lane());
+  }
 
   // Zeros, if there is no matrix or no such part of it.
   __device__ void fetch(int turn, const Bf16* matrix, const WarpPlace& place, int subtile) const {
-    const int col = place.col + subtile * kSubtileCols + lane() % 8 * kPack;
-    const bool present = matrix != nullptr && col < place.shape.n;
-    int64_t from = int64_t{place.row + lane() / 8 * 8} * place.shape.n + col;
+    const int col = place.col + subtile * kSubtileCols;
     __syncwarp();
+    if (matrix == nullptr || col >= place.shape.n) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i, from += place.shape.n) {
-      if (present) copy_async(lane_address(at(turn), i), matrix + from, true);
-      if (!present) store_shared(lane_address(at(turn), i), uint4{});
+      for (int i = 0; i < 8; ++i) store_shared(row_at(turn, i), uint4{});
     }
+    for_each_row(matrix, place, col, [&](int i, const Bf16* row) { copy_async(row_at(turn, i), row, true); });
     asm volatile("cp.async.commit_group;" ::: "memory");
   }
 
@@ -82,20 +102,24 @@ class Subtiles {
 
   // Eight columns, as the accumulators hold them: a pair of each quarter of the rows.
   __device__ void get(uint32_t (&pairs)[4], int turn, int group) const {
-    load_matrices(pairs, subtile_address(at(turn), lane(), group));
+    load_matrices(pairs, group_at(turn, group));
   }
   __device__ void put(const uint32_t (&pairs)[4], int turn, int group) const {
-    store_matrices(subtile_address(at(turn), lane(), group), pairs);
+    store_matrices(group_at(turn, group), pairs);
   }
   __device__ void get(LaneRows& rows, int turn) const {
     __syncwarp();
-    read_subtile(rows, at(turn));
+#pragma unroll
+    for (int i = 0; i < 8; ++i) rows[i] = load_shared(row_at(turn, i));
   }
 
  private:
-  __device__ uint32_t at(int turn) const { return first_ + turn % 2 * kSubtileBytes; }
+  __device__ uint32_t group_at(int turn, int group) const { return (by_group_ ^ group * 16) + turn % 2 * kSubtileBytes; }
+  __device__ uint32_t row_at(int turn, int i) const {
+    return (by_row_ ^ i * 16) + i * kSwizzleBytes + turn % 2 * kSubtileBytes;
+  }
 
-  uint32_t first_;
+  uint32_t by_group_, by_row_;  // this lane's first addresses, in its two views
 };
 
 // Into the cache, from where it will be fetched later.
@@ -128,7 +152,7 @@ class ForwardEpilogue {
   static constexpr bool kGated = false;
 
   __device__ ForwardEpilogue(const Arguments& arguments, uint32_t staging)
-      : args_(arguments), subtiles_(staging), scale_(arguments.scale.value()) {}
+      : args_(arguments), subtiles_(staging), scale_(arguments.scale.value()), quantiser_(arguments.to.fp8) {}
 
   __device__ void begin(const WarpPlace& place) {
     if (place.row >= place.shape.m) return;
@@ -154,13 +178,12 @@ class ForwardEpilogue {
       const int col = min(col_of(subtile), place.shape.n - kSubtileCols) + lane() % 8 * kPack;
       gains[subtile] = read_optional(args_.gain, col, 1.0F);
       biases[subtile] = read_optional(args_.norm_bias, col, 0.0F);
-      LaneShare(args_.to, place.row, col_of(subtile)).store(args_.result, x[subtile]);
+      write_rows(args_.result, place, col_of(subtile), x[subtile]);
 #pragma unroll
       for (int i = 0; i < 8; ++i) moments[i].add(widen(x[subtile][i]));
     }
     const float2 own = statistics_of(place, moments);
     if (place.col == 0) args_.statistics[place.row + lane()] = own;
-    Quantiser quantiser(args_.to.fp8);
 #pragma unroll
     for (int subtile = 0; subtile < kSubtiles; ++subtile) {
 #pragma unroll
@@ -169,14 +192,12 @@ class ForwardEpilogue {
         x[subtile][i] =
             cast<Bf16>(normalised(widen(afresh(x[subtile][i])), row, widen(gains[subtile]), widen(biases[subtile])));
       }
-      const LaneShare lanes(args_.to, place.row, col_of(subtile));
-      lanes.store(args_.to.values, x[subtile]);
-      lanes.quantise<DType::e4m3>(x[subtile], quantiser);
+      write_rows(args_.to.values, place, col_of(subtile), x[subtile]);
+      LaneShare(args_.to, place.row, col_of(subtile)).quantise<DType::e4m3>(x[subtile], quantiser_);
     }
-    quantiser.report_maximum();
   }
 
-  __device__ void end() const {}
+  __device__ void end() const { quantiser_.report_maximum(); }
 
  private:
   __device__ void add_residual(const Accumulators& sums, int subtile) const {
@@ -211,6 +232,7 @@ class ForwardEpilogue {
   const Arguments& args_;
   Subtiles subtiles_;
   float scale_;
+  Quantiser quantiser_;
   Biases biases_;
 };
 
@@ -226,22 +248,40 @@ struct BackwardArguments {
   float *of_result, *of_gain, *of_bias;
 };
 
-// With n the normalised input and u = dy * gain: dx = (u - mean(u) - n mean(u n)) / deviation.
+// Two bf16 values to an instruction.
+struct PairSum {
+  __device__ uint32_t operator()(uint32_t a, uint32_t b) const {
+    asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+  }
+};
+__device__ uint32_t pair_fma(uint32_t a, uint32_t b, uint32_t c) {
+  asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+}
+__device__ uint32_t both(float value) { return round_pair(value, value); }
+__device__ float sum_of_both(uint32_t pair) { return widen_pair(pair).x + widen_pair(pair).y; }
+
+// With v = dy / deviation, w = v * gain and c = x - mean: dx = w - mean(w) - c mean(w c) / deviation^2.
+//
+// Each instruction here takes about a cycle from the other consumer's WGMMA, so it works on pairs of bf16. No sum
+// runs over more than 32 values before it goes on in fp32.
 class BackwardEpilogue {
  public:
   using Arguments = BackwardArguments;
   static constexpr bool kDealt = false;
   static constexpr bool kGated = false;
 
-  __device__ BackwardEpilogue(const Arguments& arguments, uint32_t staging) : args_(arguments), subtiles_(staging) {}
+  __device__ BackwardEpilogue(const Arguments& arguments, uint32_t staging)
+      : args_(arguments), subtiles_(staging), scale_(arguments.scale.value()), quantiser_(arguments.to.fp8) {}
 
   __device__ void begin(const WarpPlace& place) {
     if (place.row >= place.shape.m) return;
-    gains_.load(args_.gain, place, 0x3f803f80);  // two ones
+    subtiles_.forget();
+    gains_.load(args_.gain, place, both(1));
     own_ = args_.statistics[place.row + lane()];
     subtiles_.fetch(0, args_.in, place, 0);
     subtiles_.fetch(1, args_.in, place, 1);
-    scale_ = args_.scale.value();
   }
 
   // The loops over subtiles stay rolled, which keeps the code in its cache and the values in their registers.
@@ -250,6 +290,7 @@ class BackwardEpilogue {
     prefetch_subtile(args_.in, place, 2);
 #pragma unroll
     for (int subtile = 0; subtile < kSubtiles; ++subtile) prefetch_subtile(args_.residual, place, subtile);
+    const ByQuarter<float> factors(scale_ * own_.y);
     Held held;
 #pragma unroll
     for (int subtile = 0; subtile < kSubtiles; ++subtile) {
@@ -257,56 +298,51 @@ class BackwardEpilogue {
 #pragma unroll
       for (int i = 0; i < 32; ++i) {
         const float2 sum = pair_of(sums, 8 * subtile + i / 4, i % 4);
-        held.of[subtile].dy[i / 4][i % 4] = round_pair(sum.x * scale_, sum.y * scale_);
+        held.of[subtile].v[i / 4][i % 4] = round_pair(sum.x * factors.of[i % 4], sum.y * factors.of[i % 4]);
       }
     }
     const GemmShape& shape = place.shape;
     const int peers = static_cast<int>(blockIdx.x / 2) / shape.tiles_across();
     const int slot =
         uniform(((2 * peers + static_cast<int>(blockIdx.x % 2)) * 2 * kWarpsAGroup + warp() - kWarpsAGroup) * shape.n);
+    subtiles_.forget();
     const float2 own_sums = sum_up(place, held, slot);
-    LaneRows carried;
+    uint4 carried[8] = {};
     read_residual(carried, place, 1);
     const float2 along = args_.sums.total(place, own_sums);
-    // With these, dx = u / deviation + x * slope + offset.
-    const float slope = -along.y * args_.share * own_.y * own_.y;
-    const float offset = -slope * own_.x - (args_.centred ? along.x * args_.share * own_.y : 0);
-    Quantiser quantiser(args_.to.fp8);
+    // With these, dx = w + x * slope + offset.
+    const float slope = widen_pair(both(-along.y * args_.share * own_.y * own_.y)).x;
+    const ByQuarter<uint32_t> slopes(both(slope));
+    const ByQuarter<uint32_t> offsets(both(-slope * own_.x - (args_.centred ? along.x * args_.share : 0)));
     // The last two subtiles of x are still in shared memory, and the first is fetched again.
 #pragma unroll 1
     for (int turn = 1; turn <= kSubtiles; ++turn) {
       held.advance();
       if (turn == kSubtiles) Subtiles::await<0>();
-      replace_with_gradient(held.of[0], turn, {slope, offset});
+      replace_with_gradient(held.of[0], turn, slopes, offsets);
       LaneRows dx;
       subtiles_.get(dx, turn);
       if (turn == 1) subtiles_.fetch(kSubtiles, args_.in, place, 0);
+      auto* pairs = reinterpret_cast<uint32_t*>(dx);
 #pragma unroll
-      for (int i = 0; i < 32; ++i) {
-        auto& pair = reinterpret_cast<__nv_bfloat162*>(dx)[i];
-        pair = __hadd2(pair, reinterpret_cast<const __nv_bfloat162*>(carried)[i]);
-      }
+      for (int i = 0; i < 32; ++i) pairs[i] = PairSum{}(pairs[i], reinterpret_cast<const uint32_t*>(carried)[i]);
       if (turn < kSubtiles) read_residual(carried, place, (turn + 1) % kSubtiles);
       const int col = place.col + turn % kSubtiles * kSubtileCols;
       if (col >= shape.n) continue;
-      const LaneShare lanes(args_.to, place.row, col);
-      lanes.store(args_.to.values, dx);
-      lanes.quantise<DType::e5m2>(dx, quantiser);
-      if (args_.of_result != nullptr) add_columns(args_.of_result + slot + col, dx);
+      write_rows(args_.to.values, place, col, dx);
+      LaneShare(args_.to, place.row, col).quantise<DType::e5m2>(dx, quantiser_);
+      if (args_.of_result != nullptr) add_columns(args_.of_result + slot + col, pairs);
     }
-    quantiser.report_maximum();
   }
 
-  __device__ void end() const {}
+  __device__ void end() const { quantiser_.report_maximum(); }
 
  private:
   struct HeldSubtile {
-    uint32_t dy[8][4];  // in bf16, by group and quarter
-    uint32_t gains;     // spread over the warp
+    uint32_t v[8][4];  // by group and quarter
+    uint32_t gains;    // spread over the warp
 
-    __device__ float2 gain(int group) const {
-      return widen_pair(__shfl_sync(kAllLanes, gains, 4 * group + lane() % 4));
-    }
+    __device__ uint32_t gain(int group) const { return __shfl_sync(kAllLanes, gains, 4 * group + lane() % 4); }
   };
 
   // Registers cannot be indexed, so the subtiles take turns at the front.
@@ -316,103 +352,99 @@ class BackwardEpilogue {
     __device__ void advance() { *this = {of[1], of[2], of[0]}; }
   };
 
-  __device__ void read_residual(LaneRows& rows, const WarpPlace& place, int subtile) const {
-    const LaneShare lanes(args_.to, place.row, place.col + subtile * kSubtileCols);
+  // For each of this lane's rows, the value of the lane that owns it.
+  template <class T>
+  struct ByQuarter {
+    T of[4];
+
+    __device__ explicit ByQuarter(T own) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      reinterpret_cast<uint4&>(rows[i]) =
-          args_.residual != nullptr && lanes.has(0)
-              ? __ldcs(reinterpret_cast<const uint4*>(args_.residual + lanes.element(i)))
-              : uint4{};
+      for (int quarter = 0; quarter < 4; ++quarter)
+        of[quarter] = __shfl_sync(kAllLanes, own, Fragments<kDealt>::row(quarter));
     }
+  };
+
+  __device__ void read_residual(uint4 (&rows)[8], const WarpPlace& place, int subtile) const {
+    for_each_row(args_.residual, place, place.col + subtile * kSubtileCols,
+                 [&](int i, const Bf16* row) { rows[i] = __ldcs(reinterpret_cast<const uint4*>(row)); });
   }
 
-  // Adds to the gradients of the gain and the bias, and returns the tile's sums of u and u n along this lane's own row.
+  // Adds to the gradients of the gain and the bias, and returns the tile's sums of w and w c along this lane's own row.
   __device__ float2 sum_up(const WarpPlace& place, Held& held, int slot) const {
-    float2 rows[4];  // n = x * rows.y + rows.x
-#pragma unroll
-    for (int quarter = 0; quarter < 4; ++quarter)
-      rows[quarter] = from_lane({-own_.x * own_.y, own_.y}, Fragments<kDealt>::row(quarter));
-    float of_u[4] = {};
-    float of_un[4] = {};
+    const ByQuarter<uint32_t> minus_means(both(-own_.x));
+    const ByQuarter<uint32_t> deviations(both(__fdividef(1, own_.y)));
+    float of_w[4] = {};
+    float of_wc[4] = {};
 #pragma unroll 1
     for (int subtile = 0; subtile < kSubtiles; ++subtile, held.advance()) {
       if (subtile != 1) Subtiles::await<0>();
-      float down[2][2][8] = {};  // of the gain and the bias, by column of a pair and by group
+      uint32_t x[8][4];
+#pragma unroll
+      for (int group = 0; group < 8; ++group) subtiles_.get(x[group], subtile, group);
+      if (subtile == 0) subtiles_.fetch(2, args_.in, place, 2);
+      uint32_t down[2][8] = {};  // of the gain and the bias, by group
+      uint32_t along[2][4] = {};
 #pragma unroll
       for (int group = 0; group < 8; ++group) {
-        const float2 gain = held.of[0].gain(group);
-        uint32_t inputs[4];
-        subtiles_.get(inputs, subtile, group);
+        const uint32_t gain = held.of[0].gain(group);
 #pragma unroll
-        for (int quarter = 0; quarter < 4; ++quarter) {
-          const float2 dy = widen_pair(held.of[0].dy[group][quarter]);
-          const float2 x = widen_pair(inputs[quarter]);
-          const auto add = [&](float d, float input, float g, int e) {
-            const float term = d * fmaf(input, rows[quarter].y, rows[quarter].x);
-            down[0][e][group] += term;
-            down[1][e][group] += d;
-            of_u[quarter] = fmaf(d, g, of_u[quarter]);
-            of_un[quarter] = fmaf(term, g, of_un[quarter]);
-          };
-          add(dy.x, x.x, gain.x, 0);
-          add(dy.y, x.y, gain.y, 1);
+        for (int q = 0; q < 4; ++q) {
+          const uint32_t v = held.of[0].v[group][q];
+          const uint32_t term = pair_fma(v, PairSum{}(x[group][q], minus_means.of[q]), 0);
+          down[0][group] = q == 0 ? term : PairSum{}(down[0][group], term);
+          down[1][group] = pair_fma(v, deviations.of[q], down[1][group]);
+          along[0][q] = pair_fma(v, gain, along[0][q]);
+          along[1][q] = pair_fma(term, gain, along[1][q]);
         }
       }
-      if (subtile == 0) subtiles_.fetch(2, args_.in, place, 2);
+#pragma unroll
+      for (int q = 0; q < 4; ++q) {
+        of_w[q] += sum_of_both(along[0][q]);
+        of_wc[q] += sum_of_both(along[1][q]);
+      }
       const int col = place.col + subtile * kSubtileCols;
-      const auto report = [&](float* partials, float(&sums)[2][8]) {
+      const auto report = [&](float* partials, uint32_t(&sums)[8]) {
         if (partials != nullptr && col < place.shape.n)
-          add_pair(partials + slot + col + 2 * lane(), {scattered_sum<4>(sums[0]), scattered_sum<4>(sums[1])});
+          add_pair(partials + slot + col + 2 * lane(), widen_pair(scattered_sum<4, PairSum>(sums)));
       };
       report(args_.of_gain, down[0]);
       report(args_.of_bias, down[1]);
     }
-    return from_lane({scattered_sum<1>(of_u), scattered_sum<1>(of_un)}, lane() % 8 * 4 + lane() / 8);
+    return from_lane({scattered_sum<1>(of_w), scattered_sum<1>(of_wc)}, lane() % 8 * 4 + lane() / 8);
   }
 
   // In shared memory, where x is.
-  __device__ void replace_with_gradient(const HeldSubtile& held, int turn, float2 own_line) const {
-    float2 lines[4];
-    float scales[4];
-#pragma unroll
-    for (int quarter = 0; quarter < 4; ++quarter) {
-      lines[quarter] = from_lane(own_line, Fragments<kDealt>::row(quarter));
-      scales[quarter] = __shfl_sync(kAllLanes, own_.y, Fragments<kDealt>::row(quarter));
-    }
+  __device__ void replace_with_gradient(const HeldSubtile& held, int turn, const ByQuarter<uint32_t>& slopes,
+                                        const ByQuarter<uint32_t>& offsets) const {
     uint32_t pairs[8][4];
 #pragma unroll
     for (int group = 0; group < 8; ++group) subtiles_.get(pairs[group], turn, group);
 #pragma unroll
     for (int group = 0; group < 8; ++group) {
-      const float2 gain = held.gain(group);
+      const uint32_t gain = held.gain(group);
 #pragma unroll
-      for (int quarter = 0; quarter < 4; ++quarter) {
-        const float2 x = widen_pair(pairs[group][quarter]);
-        const float2 dy = widen_pair(held.dy[group][quarter]);
-        const auto dx = [&](float input, float u) {
-          return fmaf(u, scales[quarter], fmaf(input, lines[quarter].x, lines[quarter].y));
-        };
-        pairs[group][quarter] = round_pair(dx(x.x, dy.x * gain.x), dx(x.y, dy.y * gain.y));
-      }
+      for (int q = 0; q < 4; ++q)
+        pairs[group][q] = pair_fma(held.v[group][q], gain, pair_fma(pairs[group][q], slopes.of[q], offsets.of[q]));
       subtiles_.put(pairs[group], turn, group);
     }
   }
 
-  __device__ static void add_columns(float* to, const LaneRows& rows) {
-    float sums[2][4] = {};
+  // `rows` has four pairs of each of eight.
+  __device__ static void add_columns(float* to, const uint32_t* rows) {
+    uint32_t sums[4];
 #pragma unroll
-    for (const Pack<Bf16>& row : rows) {
-#pragma unroll
-      for (int j = 0; j < kPack; ++j) sums[j % 2][j / 2] += widen(row)[j];
+    for (int j = 0; j < 4; ++j) {
+      const auto two = [&](int i) { return PairSum{}(rows[4 * i + j], rows[4 * i + 4 + j]); };
+      sums[j] = PairSum{}(PairSum{}(two(0), two(2)), PairSum{}(two(4), two(6)));
     }
-    add_pair(to + lane() % 8 * kPack + lane() / 8 * 2, {scattered_sum<8>(sums[0]), scattered_sum<8>(sums[1])});
+    add_pair(to + lane() % 8 * kPack + lane() / 8 * 2, widen_pair(scattered_sum<8, PairSum>(sums)));
   }
 
   const Arguments& args_;
   Subtiles subtiles_;
+  float scale_;
+  Quantiser quantiser_;
   Biases gains_;
-  float scale_ = 1;
   float2 own_{};  // the statistics of row `lane()`
 };
 

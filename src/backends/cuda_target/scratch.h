@@ -58,7 +58,6 @@ struct LogitScratch {
   ScratchArena& arena;
   const Tensor& logits;
   SoftmaxScratch softmax{arena, logits};
-  float* tops = arena.take<float>(ceil_div(logits.cols, kHopperTileCols) * logits.rows);
   float* factors = arena.take<float>(logits.rows);
 };
 

@@ -81,7 +81,7 @@ bool hopper_can_activate(const Matmul& op) {
   if ((!gelu && !gated && op.activation != Activation::relu2) || op.scale != 1) return false;
   if (op.n() % (gated && op.activates() ? 128 : 64) != 0 || (!gelu && (op.bias || op.also.column_sums))) return false;
   if (fp8 ? op.result() || !op.also.fp8_scale : !op.result() || op.also.fp8_scale) return false;
-  if (kept && (!op.keeps_derivative || kept.dtype != (fp8 && gelu ? DType::u8 : DType::bf16))) return false;
+  if (kept && (!op.keeps_derivative || kept.dtype != (gelu ? DType::u8 : DType::bf16))) return false;
   return op.m() % kHopperWarpRows == 0 || (!kept && !fp8);
 }
 

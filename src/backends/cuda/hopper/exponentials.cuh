@@ -12,10 +12,9 @@ namespace lmsmith::cuda::hopper {
 
 constexpr float kHeadroom = 40;  // the target's E is 2 to the minus this, which leaves the range above for others
 
-// From bf16, E is stored, times the derivative of the soft cap if there is one. From FP8 a byte is stored: the level of
-// log2(E) below its top in that row of the tile, which is level 255. Level 0 stands for an E of 0.
-constexpr float kLevelsAnOctave = 10;
-constexpr float kTopLevel = 255;
+// From bf16, E is stored, times the derivative of the soft cap if there is one. From FP8 it is stored in e4m3, as a
+// share of its row's sum in that tile, and this is the unit.
+__device__ inline float exponential_unit(float sum) { return fmaxf(sum * (1 / 448.0F), 0x1p-120F); }
 
 struct ExponentialArguments {
   int rows, vocab;
@@ -25,7 +24,6 @@ struct ExponentialArguments {
   float* partials;  // of each row's sum: a row for each tile across
   const int32_t* targets;
   float* of_targets;  // from FP8: each target's own E
-  float* tops;        // from FP8: laid out as the partials are
 };
 
 // Sets the shifts from the targets' own scores. A warp takes a row.
@@ -74,9 +72,7 @@ class ExponentialEpilogue {
   }
 
   __device__ void finish(const WarpPlace& place, const Accumulators& logits) {
-    if constexpr (kFp8) {
-      place.col + kTileCols > args_.vocab ? find_tops<true>(place, logits) : find_tops<false>(place, logits);
-    }
+    Chunk chunks[kTileCols / 16];
     float sums[4] = {};
 #pragma unroll
     for (int subtile = 0; subtile < kSubtiles; ++subtile) {
@@ -85,14 +81,22 @@ class ExponentialEpilogue {
 #pragma unroll
       for (const int target : target_) careful |= kFp8 && static_cast<unsigned>(target - col) < kSubtileCols;
       if (__any_sync(kAllLanes, careful)) {
-        exponentiate<true>(place, logits, subtile, sums);
+        exponentiate<true>(place, logits, subtile, chunks, sums);
       } else {
-        exponentiate<false>(place, logits, subtile, sums);
+        exponentiate<false>(place, logits, subtile, chunks, sums);
       }
-      writer_.store(subtile, place.row, col);
+      if constexpr (!kFp8) writer_.store(subtile, place.row, col);
     }
+    float factors[4];
 #pragma unroll
-    for (int quarter = 0; quarter < 4; ++quarter) report(args_.partials, place, quarter, warp_reduce(sums[quarter], 4));
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      const float sum = warp_reduce(sums[quarter], 4);
+      const int row = place.row + Fragments<kDealt>::row(quarter);
+      if (row < place.shape.m && lane() % 4 == quarter)
+        args_.partials[int64_t{place.col / kTileCols} * place.shape.m + row] = sum;
+      factors[quarter] = __fdividef(1, exponential_unit(sum));
+    }
+    if constexpr (kFp8) store_shares(place, chunks, factors);
   }
 
   __device__ void end() const { writer_.end(); }
@@ -103,54 +107,33 @@ class ExponentialEpilogue {
     return fmaf(squashed, kCapped ? args_.soft_cap * kLog2E : scale_, -shift_[quarter]);
   }
 
-  __device__ static void report(float* of_tiles, const WarpPlace& place, int quarter, float value) {
-    const int row = place.row + Fragments<kDealt>::row(quarter);
-    if (row < place.shape.m && lane() % 4 == quarter)
-      of_tiles[int64_t{place.col / kTileCols} * place.shape.m + row] = value;
-  }
-
-  template <bool kPadded>
-  __device__ void find_tops(const WarpPlace& place, const Accumulators& logits) {
-    const int first = place.col + Fragments<kDealt>::col(0);
-    float tops[4] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};
+  __device__ void store_shares(const WarpPlace& place, Chunk* chunks, const float (&factors)[4]) {
 #pragma unroll
     for (int i = 0; i < kTileCols / 16; ++i) {
-      logits.chunk(i).for_each([&](float value, int group, int quarter, int e) {
-        if (!kPadded || Fragments<kDealt>::col(2 * i + group, 0) + e < args_.vocab - first)
-          tops[quarter] = fmaxf(tops[quarter], value);
-      });
-    }
-#pragma unroll
-    for (int quarter = 0; quarter < 4; ++quarter) {
-      const float top = exponent(squashed(warp_reduce<Max>(tops[quarter], 4)), quarter);
-      report(args_.tops, place, quarter, top);
-      level_offset_[quarter] = fmaf(top, -kLevelsAnOctave / kTopLevel, 1);
+      chunks[i].for_each([&](float& value, int /*group*/, int quarter, int /*e*/) { value *= factors[quarter]; });
+      writer_.put(i / 4, i % 4, chunks[i]);
+      if (i % 4 == 3) writer_.store(i / 4, place.row, place.col + i / 4 * kSubtileCols);
     }
   }
 
   // Few subtiles hold padding or a target, and only those need each column looked at.
   template <bool kCareful>
-  __device__ void exponentiate(const WarpPlace& place, const Accumulators& logits, int subtile, float (&sums)[4]) {
+  __device__ void exponentiate(const WarpPlace& place, const Accumulators& logits, int subtile, Chunk* chunks, float (&sums)[4]) {
     const int first = place.col + Fragments<kDealt>::col(0);
     float of_target[4] = {-1, -1, -1, -1};
 #pragma unroll
     for (int i = 4 * subtile; i < 4 * subtile + 4; ++i) {
-      Chunk chunk = logits.chunk(i);
-      chunk.for_each([&](float& value, int group, int quarter, int e) {
+      chunks[i] = logits.chunk(i);
+      chunks[i].for_each([&](float& value, int group, int quarter, int e) {
         const int col = Fragments<kDealt>::col(2 * i + group, 0) + e;  // from `first`
         const float t = squashed(value);
         const float x = kCareful && col >= args_.vocab - first ? -INFINITY : exponent(t, quarter);
         value = fast_exp2(x);
         if (kCareful && kFp8 && col == target_[quarter] - first) of_target[quarter] = value;
         sums[quarter] += value;
-        if constexpr (kFp8) {
-          const float share = __saturatef(fmaf(x, kLevelsAnOctave / kTopLevel, level_offset_[quarter]));
-          value = fmaf(share, kTopLevel, kToLowestByte);
-        } else if constexpr (kCapped) {
-          value *= fmaf(-t, t, 1);
-        }
+        if constexpr (kCapped && !kFp8) value *= fmaf(-t, t, 1);
       });
-      writer_.put(subtile, i % 4, chunk);
+      if constexpr (!kFp8) writer_.put(subtile, i % 4, chunks[i]);
     }
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
@@ -163,7 +146,6 @@ class ExponentialEpilogue {
   TileWriter<kFp8 ? DType::u8 : DType::bf16> writer_;
   float scale_;
   float shift_[4];
-  float level_offset_[4];
   int target_[4] = {};
 };
 

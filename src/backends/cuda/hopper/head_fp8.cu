@@ -63,37 +63,34 @@ __global__ void __launch_bounds__(kPassThreads) probabilities_kernel(Rows r) {
         body(i, row, reinterpret_cast<uint4*>(r.to.plain + int64_t{row} * r.columns + col));
     }
   };
-  uint4 levels[kHeld];
-  float tops[kHeld];
+  uint4 shares[kHeld];
+  float sums[kHeld];
   float factors[kHeld];
   for_each_held([&](int i, int row, const uint4* at) {
-    levels[i] = *at;
-    tops[i] = r.head.tops[int64_t{col / kTileCols} * r.count() + row];
+    shares[i] = *at;
+    sums[i] = r.head.partials[int64_t{col / kTileCols} * r.count() + row];
     factors[i] = r.factors[row];
   });
   float maximum = 0;
   for_each_held([&](int i, int row, uint4* at) {
-    const float offset = tops[i] - (32768 + kTopLevel) / kLevelsAnOctave;
-    const auto exponent = [&](uint32_t word, int j) {
-      return fmaf(biased_byte(word, j), 128 / kLevelsAnOctave, offset);
-    };
-    const float floor = fast_exp2(exponent(0, 0)) * factors[i];
+    const float unit = exponential_unit(sums[i]);
     const float shift = kCapped ? r.head.shifts[row] : 0;
     const float to_tanh = kCapped ? 1 / (r.head.soft_cap * kLog2E) : 0;
     const auto converted = [&](uint32_t word) {
-      float d[4];
+      const auto widened = static_cast<float4>(reinterpret_cast<const __nv_fp8x4_e4m3&>(word));
+      float d[] = {widened.x, widened.y, widened.z, widened.w};
 #pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        d[j] = fmaf(fast_exp2(exponent(word, j)), factors[i], -floor);
+      for (float& value : d) {
+        const float t = (__log2f(value * unit) + shift) * to_tanh;
+        value *= unit * factors[i];
         if constexpr (kCapped) {
-          const float t = (exponent(word, j) + shift) * to_tanh;
-          d[j] *= __saturatef(fmaf(-t, t, 1));
-          maximum = fmaxf(maximum, fabsf(d[j]));
+          value *= __saturatef(fmaf(-t, t, 1));
+          maximum = fmaxf(maximum, fabsf(value));
         }
       }
       return fp8_word<DType::e5m2>(d[0], d[1], d[2], d[3]);
     };
-    const uint4 bytes{converted(levels[i].x), converted(levels[i].y), converted(levels[i].z), converted(levels[i].w)};
+    const uint4 bytes{converted(shares[i].x), converted(shares[i].y), converted(shares[i].z), converted(shares[i].w)};
     *at = bytes;
     staged.put(row - first_row, col - first_col, bytes);
   });
@@ -126,7 +123,7 @@ void logit_gradient(const LogitGradient& op, Context& context) {
   const SoftmaxScratch& softmax = scratch.softmax;
   const Rows rows{
       {static_cast<int>(count), static_cast<int>(loss.shape.vocab), loss.shape.soft_cap, ProductScale::of(product),
-       softmax.shifts, softmax.partials, loss.targets.data<int32_t>(), softmax.of_rows, scratch.tops},
+       softmax.shifts, softmax.partials, loss.targets.data<int32_t>(), softmax.of_rows},
       static_cast<int>(product.n()),
       Fp8Output::of(loss.also),
       softmax.target_scores,

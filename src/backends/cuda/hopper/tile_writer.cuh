@@ -35,19 +35,6 @@ struct Chunk {
   }
 };
 
-// Adding this to a small number rounds it, and leaves it in the sum's lowest byte.
-constexpr float kToLowestByte = 0x1.8p23F;
-
-__device__ inline uint32_t lowest_bytes(float a, float b, float c, float d) {
-  return __byte_perm(__byte_perm(__float_as_uint(a), __float_as_uint(b), 0x40),
-                     __byte_perm(__float_as_uint(c), __float_as_uint(d), 0x40), 0x5410);
-}
-
-// 256 + byte / 128, in one instruction.
-__device__ inline float biased_byte(uint32_t word, int index) {
-  return __uint_as_float(__byte_perm(word, 0x43800000, 0x7604 + index * 16));
-}
-
 struct TileDestination {
   CUtensorMap plain, transposed;
   bool has_plain, has_transposed;
@@ -64,7 +51,7 @@ struct TileDestination {
 };
 
 // A whole consumer calls each function. Its two buffers take turns; one holds four chunks, in boxes of `kBoxCols`.
-// As u8, the lowest byte of each value is stored.
+// As u8, values are stored in e4m3, with no transposed copy and no maximum.
 template <DType kType, int kBoxCols = kSubtileCols>
 class TileWriter {
  public:
@@ -101,24 +88,29 @@ class TileWriter {
       }
     } else if constexpr (kType == DType::u8) {
 #pragma unroll
-      for (int q = 0; q < 4; ++q) words[q] = lowest_bytes(left[q][0], left[q][1], right[q][0], right[q][1]);
+      for (int q = 0; q < 4; ++q) words[q] = fp8_word<DType::e4m3>(left[q][0], left[q][1], right[q][0], right[q][1]);
       store_matrices(row_address(turn, index % kBoxChunks) + box, words);
     } else {
 #pragma unroll
       for (int q = 0; q < 4; ++q) words[q] = fp8_word<kType>(left[q][0], left[q][1], right[q][0], right[q][1]);
-      store_matrices(row_address(turn, index % kBoxChunks) + box, words);
-      const int col = Fragments<true>::col(lane() / 8 % 2, lane() % 8 / 2) + lane() % 2;
-      store_transposed_matrices(
-          subtile_address(buffer(turn) + box + kBoxBytes / 2, col, first_row() / 16 + lane() / 16) +
-              index % kBoxChunks * 16 * kSwizzleBytes,
-          {__byte_perm(words[0], words[1], 0x5140), __byte_perm(words[0], words[1], 0x7362),
-           __byte_perm(words[2], words[3], 0x5140), __byte_perm(words[2], words[3], 0x7362)});
+      put_fp8(turn, index, words);
       float tops[4];
 #pragma unroll
       for (int q = 0; q < 4; ++q)
         tops[q] = fmaxf(fmaxf(fabsf(left[q][0]), fabsf(left[q][1])), fmaxf(fabsf(right[q][0]), fabsf(right[q][1])));
       maximum_ = fmaxf(maximum_, fmaxf(fmaxf(tops[0], tops[1]), fmaxf(tops[2], tops[3])));
     }
+  }
+
+  // A chunk that is quantised already: a word of each quarter of the rows.
+  __device__ void put_fp8(int turn, int index, const uint32_t (&words)[4]) const {
+    const int box = index / kBoxChunks * kBoxBytes;
+    store_matrices(row_address(turn, index % kBoxChunks) + box, words);
+    const int col = Fragments<true>::col(lane() / 8 % 2, lane() % 8 / 2) + lane() % 2;
+    store_transposed_matrices(subtile_address(buffer(turn) + box + kBoxBytes / 2, col, first_row() / 16 + lane() / 16) +
+                                  index % kBoxChunks * 16 * kSwizzleBytes,
+                              {__byte_perm(words[0], words[1], 0x5140), __byte_perm(words[0], words[1], 0x7362),
+                               __byte_perm(words[2], words[3], 0x5140), __byte_perm(words[2], words[3], 0x7362)});
   }
 
   // Stores a turn's first box at `col`, and its second at `second_col` unless that is negative. The other buffer is

@@ -1,6 +1,6 @@
 // The head's loss and its logits' gradient in FP8. The product leaves a byte for each logit, and sums each row; one
-// pass then turns those bytes into scaled probabilities where they lie, and writes their transposed copy. Moves   four
-// bytes a logit in all.
+// pass then turns those bytes into scaled probabilities where they lie, and writes their transposed copy.
+// Moves   four bytes a logit in all.
 #include <cuda_fp8.h>
 
 #include "backends/cuda/hopper/exponentials.cuh"

@@ -204,7 +204,7 @@ Case attention_case(int64_t sequences, int64_t length, Heads heads) {
 Case sharp_attention(int64_t length, Heads heads) {
   Case test = attention_case(1, length, heads);
   test.name = "sharp " + test.name;
-  test.record = [=](Trial& t) { t.output(attention(t, t.input(heads.columns(), 2), heads)); };
+  test.record = [=](Trial& t) { t.output(attention(t, t.input(heads.columns(), 2.5), heads)); };
   return test;
 }
 

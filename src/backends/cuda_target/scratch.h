@@ -92,7 +92,7 @@ struct AttentionScratch {
   int* drawn = arena.take<int>(1);
 };
 
-// The backward pass keeps one set of two statistics for each query, or with a mask one for each tile of keys.
+// The backward pass keeps one set of statistics for each query, in 16 bytes, or with a mask one for each tile of keys.
 struct AttentionBackwardScratch {
   ScratchArena& arena;
   const Heads& heads;
@@ -101,7 +101,7 @@ struct AttentionBackwardScratch {
   int64_t tiles = heads.queries * ceil_div(out.rows, kHopperAttentionTile);
   int64_t sets = masked_length == 0 ? 1 : round_up(masked_length / kHopperAttentionTile, 2);
   Tensor spans = take_spans(arena, out, bounds);
-  Tensor statistics = arena.take_bytes(2 * sets * tiles * kHopperAttentionTile * size_of(DType::f32));
+  Tensor statistics = arena.take_bytes(4 * sets * tiles * kHopperAttentionTile * size_of(DType::f32));
   float* d_queries = arena.take<float>(tiles * kHopperAttentionTile * hopper_head_size(heads));
   int* counters = arena.take<int>(1 + 2 * tiles);
 };

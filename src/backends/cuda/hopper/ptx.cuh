@@ -106,6 +106,17 @@ __device__ inline void tma_load_head(uint32_t to, const CUtensorMap& map, int ch
       : "memory");
 }
 
+// The same for what is read once, and so may leave the cache first.
+__device__ inline void tma_stream_head(uint32_t to, const CUtensorMap& map, int channel, int head, int row,
+                                       Barrier arrived) {
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+      "  cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      "  [%0], [%1, {%2, %3, %4}], [%5], policy; }" ::"r"(to),
+      "l"(&map), "r"(channel), "r"(head), "r"(row), "r"(arrived.address)
+      : "memory");
+}
+
 // To the same place, and barrier, in both blocks of a cluster.
 __device__ inline void tma_multicast(uint32_t to, const CUtensorMap& map, int col, int row, Barrier arrived) {
   asm volatile(
@@ -220,6 +231,12 @@ __device__ inline void store_transposed_matrices(uint32_t to, const uint32_t (&w
 }
 __device__ inline void load_matrices(uint32_t (&words)[4], uint32_t from) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(from)
+               : "memory");
+}
+__device__ inline void load_transposed_matrices(uint32_t (&words)[4], uint32_t from) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(from)
                : "memory");

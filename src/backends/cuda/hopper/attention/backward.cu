@@ -19,7 +19,8 @@ __global__ void preprocess_kernel(const __grid_constant__ BackwardArguments args
                                   const float* log_sum, const sparse::Choice* choices) {
   const HeadShape& heads = args.heads;
   if (thread_index() < args.counter_count) args.counters[thread_index()] = 0;
-  const auto query = static_cast<uint32_t>(thread_index() / kThreadsAQuery);
+  // From the last row, since the cache holds the end of d_out and the next kernel wants its start.
+  const uint32_t query = ((gridDim.x - 1 - blockIdx.x) * blockDim.x + threadIdx.x) / kThreadsAQuery;
   const auto row = static_cast<int>(query / heads.queries);
   const auto head = static_cast<int>(query % heads.queries);
   const int part = lane() % kThreadsAQuery;
@@ -38,7 +39,7 @@ __global__ void preprocess_kernel(const __grid_constant__ BackwardArguments args
   const Span span = args.mask.find_span(row);
   if (args.mask.bounds != nullptr && exists && head == 0 && part == 0) args.mask.spans[row] = span;
   const int64_t index = span.index_of(row, head, heads.queries);
-  const float shift = exists ? log_sum[index] * kLog2E : INFINITY;
+  const float shift = exists ? -log_sum[index] / heads.scale : kUnseen;
   float delta = 0;
 #pragma unroll
   for (int box = 0; box < kSize / kTile; ++box) {
@@ -48,18 +49,17 @@ __global__ void preprocess_kernel(const __grid_constant__ BackwardArguments args
   delta = warp_reduce(delta, kThreadsAQuery);
 
   RowStats* stats = args.stats + (int64_t{head} * args.tiles + row / kTile) * args.stats_per_tile;
-  const int place = row % kTile / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
+  const QueryStats own{in_pieces(shift), in_pieces(delta)};
   if (choices == nullptr) {
-    if (part == 0) stats->shift[place] = shift, stats->delta[place] = delta;
+    if (part == 0) stats->of[row % kTile] = own;
     return;
   }
   // A job reads the stats for both its tiles, and the first of them may be the last of the sequence before.
   const uint32_t chosen = chosen_chunks(choices[index]);
   const int first_tile = span.first / kTile;
   for (int tile = first_tile / 2 * 2 + part; tile <= row / kTile; tile += kThreadsAQuery) {
-    RowStats& of_tile = stats[tile % args.stats_per_tile];
-    of_tile.shift[place] = tile >= first_tile && (chosen >> (tile - first_tile) & 1) != 0 ? shift : INFINITY;
-    of_tile.delta[place] = delta;
+    const bool sees = tile >= first_tile && (chosen >> (tile - first_tile) & 1) != 0;
+    stats[tile % args.stats_per_tile].of[row % kTile] = {sees ? own.shift : in_pieces(kUnseen), own.delta};
   }
 }
 
@@ -82,15 +82,17 @@ __device__ void produce(BackwardShared<kSize> shared, const CUtensorMap& map, co
   for (;; ++shared.jobs) {
     const int drawn = atomicAdd(args.counters, 1);
     const KeyJob job = drawn < args.order.jobs() ? job_at<Shared::kKeyTiles>(drawn, args) : KeyJob{};
-    const Barrier arrived = shared.jobs.full();
     shared.jobs.wait_empty();
-    store_shared(shared.job_info(), job);
-    if (job.end_tile == 0) return arrived.arrive();
-    arrived.arrive_expecting(Shared::Jobs::kStageBytes);
+    store_shared(shared.jobs.stage(), job);
+    shared.jobs.full().arrive();
+    if (job.end_tile == 0) return;
+    const Barrier arrived = shared.job_keys().full();
+    shared.job_keys().wait_empty();
+    arrived.arrive_expecting(Shared::Keys::kStageBytes);
     for (int tile = 0; tile < Shared::kKeyTiles; ++tile) {
       const int row = (job.first_tile + tile) * kTile;
-      load_head<kSize>(shared.keys(tile), map, args.heads.key_head(job.head), row, arrived);
-      load_head<kSize>(shared.values(tile), map, args.heads.value_head(job.head), row, arrived);
+      load_head<kSize, true>(shared.keys(tile), map, args.heads.key_head(job.head), row, arrived);
+      load_head<kSize, true>(shared.values(tile), map, args.heads.value_head(job.head), row, arrived);
     }
     const int stats_bytes = (args.sparse() ? kConsumers : 1) * kStatsBytes;
     const RowStats* stats = args.stats + job.first_tile % args.stats_per_tile;
@@ -98,13 +100,16 @@ __device__ void produce(BackwardShared<kSize> shared, const CUtensorMap& map, co
       const auto queries = shared.queries;
       const auto d_outs = Shared::d_outs(queries);
       queries.wait_empty();
-      queries.full().arrive_expecting(Shared::kHeadBytes + stats_bytes);
+      queries.full().arrive_expecting((Shared::kNarrow ? 2 : 1) * Shared::kHeadBytes + stats_bytes);
       load_head<kSize>(queries.stage(), map, job.query_head(step, args), step.tile * kTile, queries.full());
       load_bytes(shared.stats(queries), stats + int64_t{job.index_of(step, args)} * args.stats_per_tile, stats_bytes,
                  queries.full());
-      d_outs.wait_empty();
-      d_outs.full().arrive_expecting(Shared::kHeadBytes);
-      load_head<kSize>(d_outs.stage(), d_out_map, job.query_head(step, args), step.tile * kTile, d_outs.full());
+      if constexpr (!Shared::kNarrow) {
+        d_outs.wait_empty();
+        d_outs.full().arrive_expecting(Shared::kHeadBytes);
+      }
+      load_head<kSize>(d_outs.stage(), d_out_map, job.query_head(step, args), step.tile * kTile,
+                       Shared::kNarrow ? queries.full() : d_outs.full());
       ++shared.queries;
     });
   }
@@ -114,7 +119,7 @@ template <class Shared>
 __device__ void write_back(Shared shared, uint32_t stage, const BackwardArguments& args) {
   for (;; ++shared.jobs) {
     shared.jobs.wait_full();
-    const auto job = load_shared<KeyJob>(shared.job_info());
+    const auto job = load_shared<KeyJob>(shared.jobs.stage());
     if (job.end_tile == 0) return;
     shared.jobs.empty().arrive();
     job.for_each_step(args, [&](Step step, int) {
@@ -140,14 +145,16 @@ __global__ void __launch_bounds__((warpgroups(kSize) + 1) * kWarpgroup, 1)
   if (threadIdx.x == 0) {
     shared.dq.set_up();
     shared.jobs.init(1, warpgroups(kSize) * kWarpsAGroup + kWriters);
+    shared.job_keys().init(1, warpgroups(kSize) * kWarpsAGroup);
     shared.queries.init(1, kConsumers * kWarpsAGroup);
     Shared::d_outs(shared.queries).init(1, kConsumers * kWarpsAGroup);
     for (int consumer = 0; consumer < kConsumers; ++consumer)
       shared.scores(consumer).init(Shared::kNarrow ? kWarpsAGroup : kConsumers * kWarpsAGroup, kWarpsAGroup);
   }
+  shared.set_up_pickers();
   __syncthreads();
   if (const int warpgroup = uniform_warp() / kWarpsAGroup; warpgroup == warpgroups(kSize)) {
-    give_up_registers<Shared::kNarrow ? 32 : 24>();
+    give_up_registers<24>();
     const int warp = uniform_warp() % kWarpsAGroup;
     if (warp < kWriters && elected()) write_back(shared, warp, args);
     if (warp == kWriters && elected()) produce(shared, map, d_out_map, args);
@@ -158,7 +165,7 @@ __global__ void __launch_bounds__((warpgroups(kSize) + 1) * kWarpgroup, 1)
     claim_registers<192>();
     narrow::own_keys<T>(shared, warpgroup, args);
   } else {
-    give_up_registers<96>();
+    give_up_registers<104>();
     narrow::sum_queries<T>(shared, args);
   }
 }

@@ -17,39 +17,46 @@ struct DqShare {
   bool first, last;
 };
 
-// A stage has a box for each of `kBoxes` warpgroups.
+// A stage has a box for each of `kBoxes` warpgroups. They fill it, and its writer empties it.
 template <int kStageCount, int kBoxes>
 class DqReduction : public Pipeline<kStageCount, kBoxes * kTile * kTile * sizeof(float)> {
  public:
   static constexpr int kBoxFloats = kTile * kTile;
   static constexpr int kFloats = kBoxes * kBoxFloats;
+  static constexpr int kBarrierBytes = 3 * kStageCount * 8;
 
-  __device__ void set_up() const { this->init(1, kBoxes * kWarpsAGroup); }
+  __device__ void set_up() const {
+    for (int i = 0; i < kStageCount; ++i) Barrier{fetched().address + 8 * i}.init(1);
+    this->init(kBoxes * kWarpsAGroup, 1);
+  }
   __device__ uint32_t box(int index) const { return this->stage() + index * kBoxFloats * sizeof(float); }
 
-  // By the stage's writer.
+  // By the stage's writer. It frees the stage before it passes the turn on, which takes longest.
   __device__ void write_back(const DqShare& share) const {
     constexpr int kBytes = kFloats * sizeof(float);
-    const bool fetches = share.last && !share.first;
-    if (!fetches) this->full().arrive();
     if (!share.first) await_count(share.turn, share.own_turn);
-    if (fetches) {
-      this->full().arrive_expecting(kBytes);
-      load_bytes(box(0), share.sum, kBytes, this->full());
+    if (share.last && !share.first) {
+      fetched().arrive_expecting(kBytes);
+      load_bytes(box(0), share.sum, kBytes, fetched());
+    } else {
+      fetched().arrive();
     }
-    (*this + kStageCount).wait_empty();
-    if (share.last) return;
+    this->wait_full();
+    publish_stores();  // the warpgroups', which then need not wait for that
+    if (share.last) return this->empty().arrive();
     if (share.first) store_bytes(share.sum, box(0), kBytes);
     if (!share.first) add_floats(share.sum, box(0), kBytes);
+    await_store_reads();
+    this->empty().arrive();
     await_stores();
     publish_count(share.turn, share.own_turn + 1);
   }
 
-  // The rest is by a warpgroup, which then publishes its stores and releases the stage.
+  // The rest is by a warpgroup, each of whose warps then hands the stage over.
 
   // For every part but the last.
   __device__ void contribute(const Sums<>& part, int index) const {
-    this->wait_full();
+    this->wait_empty();
 #pragma unroll
     for (int i = 0; i < 32; i += 4)
       store_shared(quad(index, i), float4{part[i], part[i + 1], part[i + 2], part[i + 3]});
@@ -57,7 +64,8 @@ class DqReduction : public Pipeline<kStageCount, kBoxes * kTile * kTile * sizeof
 
   // Makes the last part into the whole sum. The box is then free for any use.
   __device__ void finish(Sums<>& part, int index, const DqShare& share) const {
-    this->wait_full();
+    this->wait_empty();
+    fetched().wait(this->count / kStageCount % 2);
     if (share.first) return;
 #pragma unroll
     for (int i = 0; i < 32; i += 4) {
@@ -68,9 +76,10 @@ class DqReduction : public Pipeline<kStageCount, kBoxes * kTile * kTile * sizeof
     sync_warpgroup();
   }
 
-  __device__ void release() const { arrive_once(this->empty()); }
+  __device__ void hand_over() const { arrive_once(this->full()); }
 
  private:
+  __device__ Barrier fetched() const { return {this->empty().address + kStageCount * 8}; }
   __device__ uint32_t quad(int index, int i) const {
     return box(index) + (i * kWarpgroup + threadIdx.x % kWarpgroup * 4) * 4;
   }

@@ -1,9 +1,9 @@
 // FlashAttention-3's forward pass (Shah et al., 2024).
 //
 // A persistent block takes one job after another: some tiles of queries of one head, one for each consumer warpgroup.
-// They share the keys and values, which a producer brings with TMA. A consumer's softmax runs under its product with
-// the values before, and under the other consumers' products.
-// Floor   64 x 1,024 tokens, 12 heads of 64: 0.15 ms of products at 700 TFLOP/s, and about as much of exponentials.
+// They share the keys and values, which a producer brings with TMA. A consumer's softmax runs under the other
+// consumers' products. Floor   64 x 1,024 tokens, 12 heads of 64: 0.15 ms of products at 700 TFLOP/s, and about as much
+// of exponentials.
 #include "backends/cuda/hopper/attention/tiles.cuh"
 #include "backends/cuda/hopper/kernels.h"
 #include "backends/cuda/kernels/overlap.cuh"
@@ -76,10 +76,11 @@ __device__ void produce(Shared shared, const CUtensorMap& map, const ForwardArgu
     const int first_key = args.mask.first_key(row);
     const int steps = (row + Shared::kQueries - 1 - first_key) / kTile + 1;
     shared.jobs.wait_empty();
+    publish_stores();  // of the results that were in this stage, before TMA's
     store_shared(shared.job_info(), QueryJob{head, row, first_key, steps});
     shared.jobs.full().arrive_expecting(Shared::Jobs::kStageBytes);
     for (int consumer = 0; consumer < Shared::kConsumers; ++consumer)
-      load_head<Shared::kSize>(shared.queries(consumer), map, head, row + consumer * kTile, shared.jobs.full());
+      load_head<Shared::kSize, true>(shared.queries(consumer), map, head, row + consumer * kTile, shared.jobs.full());
 
     const int shared_head = head / args.heads.sharing;
 #pragma unroll 1
@@ -111,6 +112,8 @@ class Sight {
       if (!kSparse || row >= args.mask.rows) continue;
       chosen_[half] = chosen_chunks(args.choices[args.mask.span_of(row).index_of(row, head, args.heads.queries)]);
     }
+    all_see_from_ = __shfl_sync(kAllLanes, first_key_[1], kWarp - 1);
+    all_see_to_ = uniform(row_);
   }
 
   __device__ void hide(Sums<>& scores, int first_key) const {
@@ -119,10 +122,9 @@ class Sight {
 #pragma unroll
       for (int i = 0; i < 32; ++i) scores[i] = seen(i / 2 % 2, col_step(i)) ? scores[i] : -INFINITY;
     };
-    if (__any_sync(kAllLanes, first_key + kTile - 1 > row_))
+    if (first_key + kTile - 1 > all_see_to_)
       hide_unless([&](int half, int col) { return col - 8 * half <= row_ - key; });
-    if (__any_sync(kAllLanes, first_key < first_key_[1]))
-      hide_unless([&](int half, int col) { return col >= first_key_[half] - key; });
+    if (first_key < all_see_from_) hide_unless([&](int half, int col) { return col >= first_key_[half] - key; });
     if constexpr (kSparse) {
       hide_unless(
           [&](int half, int) { return (chosen_[half] >> ((first_key - first_key_[half]) / kTile & 31) & 1) != 0; });
@@ -132,46 +134,43 @@ class Sight {
  private:
   int row_;
   int first_key_[2];
+  int all_see_from_, all_see_to_;  // the first and the last key that all of the warp's queries see
   uint32_t chosen_[2] = {~0U, ~0U};
 };
 
-// The online softmax of a lane's two rows, in powers of 2. As in FlashAttention-4, the shift follows the highest score
-// only when that has risen by much, so a step seldom needs the exact maximum, or to rescale what has been mixed.
+// The online softmax of a lane's two rows, in powers of 2, with the values that it has mixed. The shift follows the
+// highest score only when the weights have come out too large, so a step seldom needs a maximum, or to rescale
+// anything.
+template <class T, int kSize>
 struct Softmax {
-  static constexpr float kSlack = 6;
+  static constexpr float kMostWeight = 0x1p15F;  // fp16 still holds it
 
   float shift[2] = {-1e30F, -1e30F};  // finite, for a row that sees none of the first keys
   float sum[2] = {};
-  float kept[2];
-  bool rose;
+  Sums<kSize> mixed = {};
 
-  // Makes scores into weights.
-  __device__ void take(Sums<>& scores, float scale, bool first) {
-    rose = first || __any_sync(kAllLanes, may_have_risen(scores, scale));
-    if (rose) follow(scores, scale);
-#pragma unroll
-    for (int i = 0; i < 32; ++i) sum[i / 2 % 2] += scores[i] = fast_exp2(fmaf(scores[i], scale, -shift[i / 2 % 2]));
-  }
-
-  template <int N>
-  __device__ void rescale(float (&mixed)[N]) const {
-    if (!rose) return;
-#pragma unroll
-    for (int i = 0; i < N; ++i) mixed[i] *= kept[i / 2 % 2];
+  __device__ void weigh(Rounded& weights, const Sums<>& scores, float scale, bool first) {
+    float added[2];
+    if (!first) exponentiate(weights, added, scores, scale);
+    if (first || __any_sync(kAllLanes, fmaxf(added[0], added[1]) > kMostWeight)) {
+      follow(scores, scale, first);
+      exponentiate(weights, added, scores, scale);
+    }
+    sum[0] += added[0], sum[1] += added[1];
   }
 
  private:
-  // Negative scores count as zero. The others order as their bits do, and one instruction compares three integers.
-  __device__ bool may_have_risen(const Sums<>& scores, float scale) const {
-    int tops[2] = {};
+  __device__ void exponentiate(Rounded& weights, float (&added)[2], const Sums<>& scores, float scale) const {
 #pragma unroll
-    for (int i = 0; i < 32; i += 2)
-      tops[i / 2 % 2] = __vimax3_s32(tops[i / 2 % 2], __float_as_int(scores[i]), __float_as_int(scores[i + 1]));
-    return fmaxf(fmaf(__int_as_float(tops[0]), scale, -shift[0]), fmaf(__int_as_float(tops[1]), scale, -shift[1])) >
-           kSlack;
+    for (int i = 0; i < 16; ++i) {
+      const float low = fast_exp2(fmaf(scores[2 * i], scale, -shift[i % 2]));
+      const float high = fast_exp2(fmaf(scores[2 * i + 1], scale, -shift[i % 2]));
+      weights[i] = round_to<T>(low, high);
+      added[i % 2] = (i < 2 ? low : added[i % 2] + low) + high;
+    }
   }
 
-  __device__ void follow(const Sums<>& scores, float scale) {
+  __device__ void follow(const Sums<>& scores, float scale, bool first) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float even = scores[2 * half];
@@ -179,9 +178,12 @@ struct Softmax {
 #pragma unroll
       for (int i = 2 * half + 4; i < 32; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
       const float next = fmaxf(warp_reduce<Max>(fmaxf(even, odd), 4) * scale, shift[half]);
-      kept[half] = fast_exp2(shift[half] - next);
+      const float kept = fast_exp2(shift[half] - next);
       shift[half] = next;
-      sum[half] *= kept[half];
+      if (first) continue;
+      sum[half] *= kept;
+#pragma unroll
+      for (int i = 2 * half; i < kSize / 2; i += 4) mixed[i] *= kept, mixed[i + 1] *= kept;
     }
   }
 };
@@ -190,9 +192,7 @@ template <class T, class Shared, bool kSparse>
 __device__ void consume(Shared shared, int consumer, const ForwardArguments& args) {
   constexpr int kSize = Shared::kSize;
   auto& keys = shared.keys;
-  const auto release = [](const auto& stage) {
-    if (lane() == 0) stage.empty().arrive();
-  };
+  ResultWriter<DType::e4m3> writer(args.out, args.heads);
   // Where there are only two, consumers start their products in turn, which keeps their softmaxes apart.
   constexpr int kFirstTurn = 1 + Shared::kConsumers;
   const auto take_turn = [&] {
@@ -215,39 +215,32 @@ __device__ void consume(Shared shared, int consumer, const ForwardArguments& arg
   if (consumer == Shared::kConsumers - 1) pass_turn();
 
   for (QueryJob job; (job = shared.await_job()).steps > 0; ++shared.jobs) {
-    const int first_row = job.row + consumer * kTile;
-    const uint32_t queries = shared.queries(consumer);
+    // Later queries see more keys, so every other job deals its tiles out backwards.
+    const int tile = shared.jobs.count % 2 == 1 ? Shared::kConsumers - 1 - consumer : consumer;
+    const int first_row = job.row + tile * kTile;
+    const uint32_t queries = shared.queries(tile);
     const Sight<kSparse> sight(args, first_row, job.head);
     const int first_step = uniform(args.mask.first_key(first_row) - job.first_key) / kTile;
     const int end_step = (first_row + kTile - 1 - job.first_key) / kTile + 1;
-    Sums<kSize> mixed = {};
+    Softmax<T, kSize> softmax;
     Rounded weights;
-    Softmax softmax;
 
     const auto step = [&](auto first, int index) {
       Sums<> scores;
       const auto values = Shared::values(keys - 1);
+      if constexpr (!first) values.wait_full();
       keys.wait_full();
       take_turn();
+      if constexpr (!first) start_pv_gemm<T>(softmax.mixed, weights, values.stage());
       start_qk_gemm<T, kSize>(scores, queries, keys.stage());
-      if constexpr (!first) start_pv_gemm<T>(mixed, weights, values.stage());
       pass_turn();
-      wgmma_wait<first ? 0 : 1>();
+      wgmma_wait<0>();
       pin(scores);
+      if constexpr (!first) pin(softmax.mixed), pin(weights), release(values);
       release(keys);
       sight.hide(scores, job.first_key + index * kTile);
-      softmax.take(scores, args.heads.exponent_scale, first);
-      pin(scores);
-      Shared::values(keys).wait_full();  // here, its loop keeps the assembler from waiting for the product any sooner
-      if constexpr (!first) {
-        wgmma_wait<0>();
-        pin(mixed);
-        pin(weights);
-        release(values);
-        softmax.rescale(mixed);
-      }
-      pin(mixed);
-      round_tile<T>(weights, scores);
+      softmax.weigh(weights, scores, args.heads.exponent_scale, first);
+      pin(softmax.mixed);
       ++keys;
     };
 
@@ -256,32 +249,30 @@ __device__ void consume(Shared shared, int consumer, const ForwardArguments& arg
 #pragma unroll 1
     for (int index = first_step + 1; index < end_step; ++index) step(std::false_type{}, index);
     const auto values = Shared::values(keys - 1);
+    values.wait_full();
     take_turn();
-    start_pv_gemm<T>(mixed, weights, values.stage());
+    start_pv_gemm<T>(softmax.mixed, weights, values.stage());
     pass_turn();
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      softmax.sum[half] = warp_reduce(softmax.sum[half], 4);
-      const int row = first_row + tile_row(half);
-      if (lane() % 4 != 0 || row >= args.mask.rows) continue;
-      args.log_sum[args.mask.span_of(row).index_of(row, job.head, args.heads.queries)] =
-          (softmax.shift[half] + __log2f(softmax.sum[half])) * (1 / kLog2E);
+    const float sums[2] = {warp_reduce(softmax.sum[0], 4), warp_reduce(softmax.sum[1], 4)};
+    const int half = lane() % 4;  // two of the four lanes write a row's log sum each
+    if (const int row = first_row + tile_row(half); half < 2 && row < args.mask.rows) {
+      const float log_sum = (half == 0 ? softmax.shift[0] : softmax.shift[1]) + __log2f(half == 0 ? sums[0] : sums[1]);
+      args.log_sum[args.mask.span_of(row).index_of(row, job.head, args.heads.queries)] = log_sum * (1 / kLog2E);
     }
     __syncwarp();
     wgmma_wait<0>();
-    pin(mixed);
+    pin(softmax.mixed);
     pin(weights);
     release(values);
     skip(job.steps - end_step);
 
     // A warp's results replace the rows of queries that only its own products read.
-    stage_result<T>(queries, mixed, __fdividef(1, softmax.sum[0]), __fdividef(1, softmax.sum[1]));
-    publish_stores();
+    stage_result<T>(queries, softmax.mixed, __fdividef(1, sums[0]), __fdividef(1, sums[1]));
     sync_warpgroup();
 #pragma unroll 1
     for (int subtile = (uniform_warp() + 2 * consumer) % kWarpsAGroup; subtile < kSize / 32; subtile += kWarpsAGroup)
-      write_subtile<DType::e4m3>(args.out, args.heads.size, queries, subtile, {first_row, job.head, 0});
-    arrive_once(shared.jobs.empty());
+      writer.write(queries, subtile, {first_row, job.head, 0});
+    release(shared.jobs);
   }
 }
 

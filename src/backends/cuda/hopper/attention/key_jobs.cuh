@@ -7,13 +7,29 @@ namespace lmsmith::cuda::hopper {
 
 constexpr int kConsumers = 2;
 
-// For each tile of queries; with choices, for each tile of keys too. They are in the order that lets a lane load four
-// at once.
+// What is added to a query's products with the keys, and to those of its d_out with the values. Each is the sum of
+// three numbers in bf16, so that the tensor cores can add it: that takes less of shared memory's bandwidth than loads.
+struct alignas(16) QueryStats {
+  uint2 shift;  // the log sum, negated and short of the scale; `kUnseen` for a query that has not chosen these keys
+  uint2 delta;  // FlashAttention's D, negated: -d_out . out
+};
+constexpr float kUnseen = -0x1p100F;
+
+__device__ inline uint2 in_pieces(float value) {
+  const uint32_t high = round_pair(value, 0);
+  value -= widen_pair(high).x;
+  const uint32_t middle = round_pair(value, 0);
+  return {high | middle << 16, round_pair(value - widen_pair(middle).x, 0)};
+}
+
+// For each tile of queries; with choices, for each tile of keys too.
 struct RowStats {
-  float shift[kTile];  // the log sum, in base 2; infinite for a query that has not chosen these keys
-  float delta[kTile];  // FlashAttention's D, negated: -d_out . out
+  QueryStats of[kTile];
 };
 constexpr int kStatsBytes = sizeof(RowStats);
+constexpr int kEightStatsBytes = 8 * sizeof(QueryStats);  // what the tensor cores read as one unswizzled matrix
+
+enum class Stat { shift, delta };
 
 struct BackwardArguments {
   Mask mask;
@@ -71,25 +87,29 @@ struct BackwardShared {
   static constexpr int kKeyTiles = kSize == 256 ? 1 : 2;  // in a job
   static constexpr int kRounds = kSize == 256 ? 2 : 1;    // the stages of `Dq` that a step fills
   static constexpr int kHeadBytes = kTile * kSize * sizeof(Bf16);
-  using Jobs = Pipeline<kNarrow ? 2 : 1, 2 * kKeyTiles * kHeadBytes>;  // each tile of keys, then each of values
-  using Queries = Pipeline<kNarrow ? 4 : 2, kHeadBytes>;               // their stats come with them
+  using Jobs = Pipeline<4, sizeof(KeyJob)>;
+  using Keys = Pipeline<1, 2 * kKeyTiles * kHeadBytes>;   // a job's tiles of keys, and then those of values
+  using Queries = Pipeline<kNarrow ? 4 : 2, kHeadBytes>;  // with their stats and, if narrow, their d_out
   using DOuts = Pipeline<256 / kSize, kHeadBytes>;
-  using Scores = Pipeline<2, kTileBytes>;  // their gradients, from one consumer
+  using Scores = Pipeline<kNarrow ? 4 : 2, kTileBytes>;  // their gradients, from one consumer
   using Dq = DqReduction<kNarrow ? 3 : 2 / kRounds, kNarrow ? 1 : kConsumers>;
 
   static constexpr int kStatsAStage = (kNarrow ? kConsumers : 1) * kStatsBytes;
-  static constexpr int kScoresAt = Jobs::kBytes + Queries::kBytes + DOuts::kBytes;
-  static constexpr int kDqAt = kScoresAt + kConsumers * Scores::kBytes;
-  static constexpr int kStatsAt = kDqAt + Dq::kBytes;
-  static constexpr int kJobInfoAt = kStatsAt + Queries::kStages * kStatsAStage;
-  static constexpr int kBarriersAt = kJobInfoAt + Jobs::kStages * sizeof(KeyJob);
-  static constexpr int kBytes = 1024 + kBarriersAt + Jobs::kBarrierBytes + Queries::kBarrierBytes +
+  static constexpr int kScoresAt = Keys::kBytes + Queries::kBytes + DOuts::kBytes;
+  static constexpr int kStatsAt = kScoresAt + kConsumers * Scores::kBytes;
+  static constexpr int kPickersAt = kStatsAt + Queries::kStages * kStatsAStage;
+  static constexpr int kDqAt = kPickersAt + 2 * kEightStatsBytes;
+  static constexpr int kJobsAt = kDqAt + Dq::kBytes;
+  static constexpr int kBarriersAt = kJobsAt + Jobs::kBytes;
+  static constexpr int kBytes = kBarriersAt + Jobs::kBarrierBytes + Keys::kBarrierBytes + Queries::kBarrierBytes +
                                 DOuts::kBarrierBytes + Dq::kBarrierBytes + kConsumers * Scores::kBarrierBytes;
 
-  uint32_t start = shared_start();
-  Jobs jobs{start, start + kBarriersAt};
-  Queries queries{start + Jobs::kBytes, jobs.barriers + Jobs::kBarrierBytes};
+  uint32_t start = shared_start();  // aligned already, as it follows the system's 1 KiB; there is no room to pad it
+  Jobs jobs{start + kJobsAt, start + kBarriersAt};
+  Queries queries{start + Keys::kBytes, start + kBarriersAt + Jobs::kBarrierBytes + Keys::kBarrierBytes};
   Dq dq{{start + kDqAt, queries.barriers + Queries::kBarrierBytes + DOuts::kBarrierBytes}};
+
+  __device__ Keys job_keys() const { return {start, jobs.barriers + Jobs::kBarrierBytes, jobs.count}; }
 
   // Those of a stage of queries.
   __device__ static DOuts d_outs(const Queries& of) {
@@ -103,14 +123,30 @@ struct BackwardShared {
     return {start + kScoresAt + consumer * Scores::kBytes,
             dq.barriers + Dq::kBarrierBytes + consumer * Scores::kBarrierBytes, count};
   }
-  __device__ uint32_t keys(int tile) const { return jobs.stage() + tile * kHeadBytes; }
+  __device__ uint32_t keys(int tile) const { return job_keys().stage() + tile * kHeadBytes; }
   __device__ uint32_t values(int tile) const { return keys(kKeyTiles + tile); }
-  __device__ uint32_t job_info() const { return start + kJobInfoAt + jobs.count % Jobs::kStages * sizeof(KeyJob); }
 
   __device__ KeyJob await_job() const {
     jobs.wait_full();
-    const auto job = load_shared<KeyJob>(job_info());
+    const auto job = load_shared<KeyJob>(jobs.stage());
+    release(jobs);
     return {uniform(job.head), uniform(job.first_tile), uniform(job.end_tile), uniform(job.end_before)};
+  }
+
+  // By all threads. A stat's picker has halves where that stat has pieces, since a product reads both sides twice.
+  __device__ void set_up_pickers() const {
+    if (threadIdx.x >= 16) return;
+    const uint2 halves{round_pair(0.5, 0.5), round_pair(0.5, 0)};
+    store_shared(start + kPickersAt + threadIdx.x * sizeof(QueryStats),
+                 threadIdx.x < 8 ? QueryStats{halves, {}} : QueryStats{{}, halves});
+    publish_stores();
+  }
+
+  // Starts a product with a stat of each column's query, and leaves it to the caller to go on and commit.
+  __device__ void start_with(Sums<>& sums, Stat stat, uint32_t stats) const {
+    const uint32_t picker = start + kPickersAt + static_cast<int>(stat) * kEightStatsBytes;
+    wgmma_fence();
+    wgmma_step<Bf16, 0, 0>(sums, picker >> 4, uint64_t{kEightStatsBytes >> 4} << 32 | stats >> 4);
   }
 
   // A tile's dQ is added up in the order in which the jobs are drawn.
@@ -124,23 +160,7 @@ struct BackwardShared {
   }
 };
 
-// Here a tile's rows are keys and its columns queries. A lane has 16 of the columns.
-struct alignas(16) Columns {
-  float2 pairs[8];
-
-  __device__ void load(uint32_t from) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      reinterpret_cast<float4*>(pairs)[i] = load_shared<float4>(from + lane() % 4 * 16 + i * 64);
-  }
-  __device__ void spread(Sums<>& tile) const {
-#pragma unroll
-    for (int i = 0; i < 32; ++i) tile[i] = (*this)[i];
-    pin(tile);
-  }
-  // Of element i of the tile.
-  __device__ float operator[](int i) const { return i % 2 == 0 ? pairs[i / 4].x : pairs[i / 4].y; }
-};
+// From here on, a tile's rows are keys and its columns queries.
 
 // The queries that see a lane's two keys.
 class Audience {
@@ -150,24 +170,25 @@ class Audience {
         end_{mask.end_of_queries(key_tile * kTile + tile_row(0)), mask.end_of_queries(key_tile * kTile + tile_row(1))},
         whole_tiles_(uniform(end_[0]) / kTile) {}
 
-  // Makes scores into weights.
-  __device__ void weigh(Sums<>& scores, const Columns& shift, float scale, int tile) const {
-    const auto zero_unless = [&](auto seen) {
+  // Makes shifted scores into weights.
+  template <class T>
+  __device__ void weigh(Rounded& weights, Sums<>& scores, float scale, int tile) const {
+    const auto hide_unless = [&](auto seen) {
 #pragma unroll
-      for (int i = 0; i < 32; ++i) scores[i] = seen(i / 2 % 2, col_step(i)) ? scores[i] : 0;
+      for (int i = 0; i < 32; ++i) scores[i] = seen(i / 2 % 2, col_step(i)) ? scores[i] : -INFINITY;
     };
     pin(scores);
-#pragma unroll
-    for (int i = 0; i < 32; ++i) scores[i] = fast_exp2(fmaf(scores[i], scale, -shift[i]));
     if (tile <= key_tile_) {
       const int lead = (key_tile_ - tile) * kTile + tile_row(0) - lane_col();
-      zero_unless([&](int half, int col) { return col - 8 * half >= lead; });
+      hide_unless([&](int half, int col) { return col - 8 * half >= lead; });
     }
     if (tile >= whole_tiles_) {
       const int query = tile * kTile + lane_col();
-      zero_unless([&](int half, int col) { return col < end_[half] - query; });
+      hide_unless([&](int half, int col) { return col < end_[half] - query; });
     }
-    pin(scores);
+#pragma unroll
+    for (int i = 0; i < 32; ++i) scores[i] = fast_exp2(scores[i] * scale);
+    round_tile<T>(weights, scores);
   }
 
  private:
@@ -178,8 +199,7 @@ class Audience {
 
 // The gradients of the scores, short of the scale, from those of their weights less D.
 template <class T>
-__device__ void differentiate(Rounded& d_scores, const Rounded& weights, Sums<>& d_weights) {
-  pin(d_weights);
+__device__ void differentiate(Rounded& d_scores, const Rounded& weights, const Sums<>& d_weights) {
 #pragma unroll
   for (int i = 0; i < 16; ++i) {
     const float low = d_weights[2 * i];

@@ -30,7 +30,14 @@ __device__ void clear(float (&sums)[N]) {
 // One lane arrives for its warp.
 __device__ inline void arrive_once(Barrier barrier) {
   __syncwarp();
-  if (lane() == 0) barrier.arrive();
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; @one mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+                   barrier.address)
+               : "memory");
+}
+
+template <class Stages>
+__device__ void release(const Stages& stage) {
+  arrive_once(stage.empty());
 }
 
 template <class T>
@@ -72,13 +79,13 @@ struct Operand {
     asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 " __VA_ARGS__);   \
   }
 
-// Sums over the columns of `a` and the rows of `b`.
-template <class T, int kCols>
+// Sums over the columns of `a`, and those of `b` or `kDown` its rows.
+template <class T, int kCols, int kAdd = 1, int kDown = 1>
 __device__ void wgmma_step(float* sums, const uint32_t* a, uint64_t b) {
   if constexpr (kCols == 64) {
-    LMSMITH_WGMMA("m64n64k16", "{" LMSMITH_NAMES_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
+    LMSMITH_WGMMA("m64n64k16", "{" LMSMITH_NAMES_32 "}, {%32, %33, %34, %35}, %36, %37, 1, 1, %38;"
                   : LMSMITH_SUMS_32(sums, 0)
-                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kAdd), "n"(kDown))
   } else {
     LMSMITH_WGMMA("m64n128k16", "{" LMSMITH_NAMES_64 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
                   : LMSMITH_SUMS_32(sums, 0), LMSMITH_SUMS_32(sums, 32)
@@ -100,20 +107,31 @@ constexpr int kColumnStep = 2;
 constexpr int kRowStep = 128;
 constexpr int kTileStep = kTileBytes / 16;
 
-// Each starts one product, as a group to wait for. This one is sums = own other^T, or with `kAdd` +=. `own` comes from
-// shared memory although it never changes: held in registers across a loop, CUDA 13.0's assembler reuses them for other
-// values.
+// Each starts one product, as a group to wait for. This one is sums = own other^T, or with `kAdd` it goes on
+// with a product that has been started.
 template <class T, int kSize, int kAdd = 0>
 __device__ void start_qk_gemm(Sums<>& sums, uint32_t own, uint32_t other) {
   const auto a = Operand::at(own);
   const auto b = Operand::at(other);
-  wgmma_fence();
+  if constexpr (kAdd == 0) wgmma_fence();
   wgmma_step<T, kAdd, 0>(sums, a + 0, b + 0);
 #pragma unroll
   for (int step = 1; step < kSize / 16; ++step) {
     const int offset = step / 4 * kTileStep + step % 4 * kColumnStep;
     wgmma_step<T, 1, 0>(sums, a + offset, b + offset);
   }
+  wgmma_commit();
+}
+
+// With `own` held in registers: sums = own other^T, or `kDown` own other, and with `kAdd` +=.
+template <class T, int kAdd, int kDown>
+__device__ void start_held_gemm(Sums<>& sums, const Rounded& own, uint32_t other) {
+  const auto b = Operand::at(other);
+  wgmma_fence();
+  wgmma_step<T, kTile, kAdd, kDown>(sums, own, b + 0);
+#pragma unroll
+  for (int step = 1; step < 4; ++step)
+    wgmma_step<T, kTile, 1, kDown>(sums, own + 4 * step, b + step * (kDown == 1 ? kRowStep : kColumnStep));
   wgmma_commit();
 }
 
@@ -144,12 +162,12 @@ __device__ void start_dq_gemm(Sums<>& sums, uint32_t scores, uint32_t keys) {
   for (int step = 1; step < 4; ++step) wgmma_step<T, 1, 1>(sums, a + step * kRowStep, b + step * kRowStep);
 }
 
-// By one thread: a tile's rows of a head, box after box.
-template <int kSize>
+// By one thread: a tile's rows of a head, box after box. `kOnce` if no other job reads them.
+template <int kSize, bool kOnce = false>
 __device__ void load_head(uint32_t to, const CUtensorMap& map, int head, int row, Barrier arrived) {
 #pragma unroll
   for (int channel = 0; channel < kSize; channel += kTile, to += kTileBytes)
-    tma_load_head(to, map, channel, head, row, arrived);
+    (kOnce ? tma_stream_head : tma_load_head)(to, map, channel, head, row, arrived);
 }
 
 // Heads are numbered as they lie in a row of `qkv`.
@@ -189,17 +207,34 @@ struct JobOrder {
   }
 };
 
-// By a warpgroup, into shared memory that no product reads any longer.
-__device__ inline void stage_tile(uint32_t staging, const Rounded& tile) {
+// Where a lane points for the matrices of 16 columns of its warp's rows, in a tile that may lie transposed.
+template <bool kTransposed>
+__device__ uint32_t matrices_address(uint32_t tile, int step) {
+  return kTransposed ? subtile_address(tile, 16 * step + lane() / 16 * 8 + lane() % 8, warp() % 4 * 2 + lane() / 8 % 2)
+                     : subtile_address(tile, warp() % 4 * 16 + lane() % 16, 2 * step + lane() / 16);
+}
+
+template <bool kTransposed = false>
+__device__ void load_tile(Rounded& tile, uint32_t from) {
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
-    store_matrices(subtile_address(staging, warp() % 4 * 16 + lane() % 16, 2 * step + lane() / 16),
-                   {tile[4 * step], tile[4 * step + 1], tile[4 * step + 2], tile[4 * step + 3]});
+    auto& words = reinterpret_cast<uint32_t(&)[4]>(tile[4 * step]);
+    (kTransposed ? load_transposed_matrices : load_matrices)(words, matrices_address<kTransposed>(from, step));
+  }
+}
+
+// By a warpgroup, into shared memory that no product reads any longer.
+template <bool kTransposed = false>
+__device__ void stage_tile(uint32_t staging, const Rounded& tile) {
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    const auto& words = reinterpret_cast<const uint32_t(&)[4]>(tile[4 * step]);
+    (kTransposed ? store_transposed_matrices : store_matrices)(matrices_address<kTransposed>(staging, step), words);
   }
 }
 
 // Box after box. Each of a lane's two rows has its own factor.
-template <class T, int N>
+template <class T, bool kTransposed = false, int N>
 __device__ void stage_result(uint32_t staging, const float (&sums)[N], float upper_factor, float lower_factor) {
 #pragma unroll
   for (int box = 0; box < N / 32; ++box) {
@@ -209,7 +244,7 @@ __device__ void stage_result(uint32_t staging, const float (&sums)[N], float upp
       const float factor = i % 2 == 0 ? upper_factor : lower_factor;
       tile[i] = round_to<T>(sums[32 * box + 2 * i] * factor, sums[32 * box + 2 * i + 1] * factor);
     }
-    stage_tile(staging + box * kTileBytes, tile);
+    stage_tile<kTransposed>(staging + box * kTileBytes, tile);
   }
 }
 
@@ -218,22 +253,37 @@ struct Corner {
   int row, head, channel;
 };
 
-// By a warp. Each box has two subtiles. Only bf16 has byproducts.
+// Writes staged boxes, a warp at a time, and reports their FP8 maximum when it ends. Only bf16 has byproducts.
 template <DType kFp8Type>
-__device__ void write_subtile(const Destination& to, int head_size, uint32_t staging, int subtile, Corner corner) {
-  LaneRows rows;
-  read_subtile(rows, staging + subtile * kSubtileBytes);
-  const int channel = corner.channel + subtile / 2 * kTile;
-  const bool pads = channel + lane() % 8 * kPack >= head_size;
-  const LaneShare share(to, corner.row + subtile % 2 * kSubtileRows,
-                        pads ? to.cols : corner.head * head_size + channel);
-  share.store(to.values, rows);
-  share.sum_columns(rows);
-  if (to.fp8.scale == nullptr) return;
-  Quantiser quantiser(to.fp8);
-  share.quantise<kFp8Type>(rows, quantiser);
-  quantiser.report_maximum();
-}
+class ResultWriter {
+ public:
+  __device__ ResultWriter(const Destination& to, const HeadShape& heads) : to_(to), heads_(heads), quantiser_(to.fp8) {}
+
+  // Each box has two subtiles.
+  __device__ void write(uint32_t staging, int subtile, Corner corner) {
+    LaneRows rows;
+    read_subtile(rows, staging + subtile * kSubtileBytes);
+    const int channel = corner.channel + subtile / 2 * kTile;
+    const bool pads = channel + lane() % 8 * kPack >= heads_.size;
+    const LaneShare share(to_, corner.row + subtile % 2 * kSubtileRows,
+                          pads ? to_.cols : corner.head * heads_.size + channel);
+    if (to_.values != nullptr) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        store_streaming(to_.values + share.element(i), reinterpret_cast<const uint32_t*>(&rows[i]), share.has(i));
+    }
+    share.sum_columns(rows);
+    share.quantise<kFp8Type>(rows, quantiser_);
+    __syncwarp();
+  }
+
+  __device__ ~ResultWriter() { quantiser_.report_maximum(); }
+
+ private:
+  const Destination& to_;
+  const HeadShape& heads_;
+  Quantiser quantiser_;
+};
 
 // Calls body(T{}, the size that the heads are padded to as a constant).
 template <class AttentionOp, class Body>

@@ -28,18 +28,13 @@ __device__ void own_keys(BackwardShared<kSize> shared, int consumer, const Backw
     Sums<kOwnChannels> d_keys = {};
     Sums<kOwnChannels> d_values = {};
     Rounded weights;
-    Columns shift;
-    Columns delta;
 
-    // Loads from shared memory wait for as long as products read both their sides from there, so they come early.
-    const auto await_queries = [&](const auto& queries) {
-      queries.wait_full();
-      shift.load(shared.stats(queries));
+    const auto start_scores = [&](Sums<>& scores) {
+      shared.start_with(scores, Stat::shift, shared.stats(now));
+      start_qk_gemm<T, kSize, 1>(scores, shared.keys(own_tile), now.stage());
     };
     const auto weigh = [&](Sums<>& scores, int tile) {
-      audience.weigh(scores, shift, heads.exponent_scale, tile);
-      delta.load(shared.stats(now) + offsetof(RowStats, delta));
-      round_tile<T>(weights, scores);
+      audience.weigh<T>(weights, scores, heads.exponent_scale, tile);
     };
     const auto start_dq = [&](Sums<>& sums, uint32_t count, int round) {
       const uint32_t box = (consumer * kRounds + round) * kTileBytes;
@@ -52,16 +47,15 @@ __device__ void own_keys(BackwardShared<kSize> shared, int consumer, const Backw
       const auto& dq = shared.dq;
       dq.finish(sums, consumer, share);
       stage_result<T>(dq.box(consumer), sums, heads.scale, heads.scale);
-      publish_stores();
       sync_warpgroup();
       if (warp / 2 == consumer) {  // a warp for each scheduler
-        write_subtile<DType::e5m2>(
-            args.d_qkv, heads.size, dq.box(consumer), warp % 2,
-            {step.tile * kTile, job.query_head(step, args), (consumer * kRounds + round) * kTile});
+        ResultWriter<DType::e5m2>(args.d_qkv, heads)
+            .write(dq.box(consumer), warp % 2,
+                   {step.tile * kTile, job.query_head(step, args), (consumer * kRounds + round) * kTile});
       }
     };
-    const auto release_dq = [&] {
-      shared.dq.release();
+    const auto hand_over_dq = [&] {
+      shared.dq.hand_over();
       ++shared.dq;
     };
     const auto deliver_dq = [&](Sums<>& sums, int round) {
@@ -71,37 +65,35 @@ __device__ void own_keys(BackwardShared<kSize> shared, int consumer, const Backw
         finish_dq(sums, share, round);
       } else {
         shared.dq.contribute(sums, consumer);
-        publish_stores();
       }
-      release_dq();
+      hand_over_dq();
     };
 
-    // From a step's weights to dV, dS and dK. `meanwhile` runs under the first two products, and `published` once its
-    // stores are. A stage of dS needs no release: the other consumer has read it by the time that it fills the next.
-    const auto meet_queries = [&](bool more, auto meanwhile, auto published) {
+    // From a step's weights to dV, dS and dK. `meanwhile` runs under the first two products. A stage of dS needs no
+    // release: the other consumer has read it by the time that it fills the next.
+    const auto meet_queries = [&](bool more, auto meanwhile) {
       const auto d_outs = Shared::d_outs(now);
       Sums<> d_weights;
       d_outs.wait_full();
-      delta.spread(d_weights);
+      shared.start_with(d_weights, Stat::delta, shared.stats(now));
       start_qk_gemm<T, kSize, 1>(d_weights, shared.values(own_tile), d_outs.stage());
       start_pv_gemm<T>(d_values, weights, d_outs.stage() + own_boxes);
       meanwhile();
       wgmma_wait<1>();
       Rounded d_scores;
+      pin(d_weights);
       differentiate<T>(d_scores, weights, d_weights);
       start_pv_gemm<T>(d_keys, d_scores, now.stage() + own_boxes);
       stage_tile(shared.scores(consumer, now.count).stage(), d_scores);
       publish_stores();
       arrive_once(shared.scores(0, now.count).full());
-      published();
       wgmma_wait<1>();
       pin(weights);
-      arrive_once(d_outs.empty());
-      shift = {};
-      if (more) await_queries(now + 1);
+      release(d_outs);
+      if (more) (now + 1).wait_full();
       wgmma_wait<0>();
       pin(d_scores);
-      arrive_once(now.empty());
+      release(now);
       ++now;
     };
 
@@ -110,7 +102,7 @@ __device__ void own_keys(BackwardShared<kSize> shared, int consumer, const Backw
       const uint32_t count = now.count - 1;
       Sums<> scores;
       Sums<> d_queries;
-      if constexpr (more) start_qk_gemm<T, kSize>(scores, shared.keys(own_tile), now.stage());
+      if constexpr (more) start_scores(scores);
       shared.scores(0, count).wait_full();
       start_dq(d_queries, count, 0);
       const Step next = KeyJob::after(step, args);
@@ -128,19 +120,18 @@ __device__ void own_keys(BackwardShared<kSize> shared, int consumer, const Backw
           wgmma_wait<2>();
           pin(d_queries);
           if (!share.last) shared.dq.contribute(d_queries, consumer);
+          hand_over_dq();
         };
-        meet_queries(left > 1, contribute, release_dq);
+        meet_queries(left > 1, contribute);
       } else {
 #pragma unroll
         for (int round = 0; round < kRounds; ++round) {
           if (round > 0) start_dq(d_queries, count, round);
           wgmma_wait<0>();
-          if (!more && round == kRounds - 1) arrive_once(shared.jobs.empty());
+          if (!more && round == kRounds - 1) release(shared.job_keys());
           deliver_dq(d_queries, round);
         }
-        if constexpr (more)
-          meet_queries(
-              left > 1, [] {}, [] {});
+        if constexpr (more) meet_queries(left > 1, [] {});
       }
       step = next;
     };
@@ -148,12 +139,12 @@ __device__ void own_keys(BackwardShared<kSize> shared, int consumer, const Backw
     pin(d_keys);
     pin(d_values);
     Sums<> scores;
-    await_queries(now);
-    start_qk_gemm<T, kSize>(scores, shared.keys(own_tile), now.stage());
+    shared.job_keys().wait_full();
+    now.wait_full();
+    start_scores(scores);
     wgmma_wait<0>();
     weigh(scores, step.tile);
-    meet_queries(
-        job.steps(args) > 1, [] {}, [] {});
+    meet_queries(job.steps(args) > 1, [] {});
 #pragma unroll 1
     for (int left = job.steps(args) - 1; left > 0; --left) iterate(std::true_type{}, left);
     iterate(std::false_type{}, 0);
@@ -165,8 +156,8 @@ __device__ void own_keys(BackwardShared<kSize> shared, int consumer, const Backw
       const uint32_t staging = shared.scores(consumer).stage();
       stage_result<T>(staging, sums, factor, factor);
       sync_warpgroup();
-      write_subtile<DType::e5m2>(args.d_qkv, heads.size, staging, warp,
-                                 {(job.first_tile + own_tile) * kTile, head, own_channel});
+      ResultWriter<DType::e5m2>(args.d_qkv, heads)
+          .write(staging, warp, {(job.first_tile + own_tile) * kTile, head, own_channel});
       sync_warpgroup();
     };
     named_barrier_sync(kBothConsumers);

@@ -108,6 +108,20 @@ struct JoinShiftedBackward {
   }
 };
 
+// Made by fusion: both gradients of the product that widens each of a join's results, and then the join's own.
+struct LowRankBackward {
+  static constexpr const char* kName = "low_rank_backward";
+  JoinShiftedBackward join;  // whose `d_out` is never stored
+  Folded weights, d_wide;
+  std::array<Total, kMostFolded> d_weights;
+
+  void operands(Operands& o) {
+    join.operands(o);
+    for (int i = 0; i < kMostFolded; ++i) o.reads(weights[i], d_wide[i]).writes(d_weights[i]);
+  }
+  double flops() const { return 2 * static_cast<double>(join.d_in.size()) * static_cast<double>(d_wide[0].cols); }
+};
+
 namespace wkv {
 
 constexpr int kHead = 64;                      // channels

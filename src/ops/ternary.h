@@ -6,7 +6,7 @@
 
 #include <cmath>
 
-#include "ops/elementwise.h"
+#include "ops/matmul.h"
 #include "ops/sr4.h"
 
 namespace lmsmith {
@@ -19,6 +19,33 @@ struct QuantiseRows {
 
   void operands(Operands& o) { o.reads(in).writes(out); }
   void backward(Tape& tape) const;
+};
+
+// Squared ReLU's derivative in 8 bits, like its rounded result, and in an order of the back end's own.
+struct RoundedDerivative {
+  static constexpr int64_t kShortestRun = 64;  // of the columns that share a scale
+  Tensor levels;                               // u8
+  Tensor scales;                               // f32 [rows, cols / kShortestRun]
+};
+
+// Made by fusion: a product, squared ReLU and QuantiseRows. The product's own result is never stored.
+struct MatmulQuantise {
+  static constexpr const char* kName = "matmul_quantise";
+  Matmul product;
+  RoundedDerivative derivative;
+
+  void operands(Operands& o) { product.operands(o.writes(derivative.levels, derivative.scales)); }
+  double flops() const { return product.flops(); }
+};
+
+// The product that gives the gradient of that result, times the derivative.
+struct MatmulQuantiseBackward {
+  static constexpr const char* kName = "matmul_quantise_backward";
+  Matmul product;
+  RoundedDerivative derivative;
+
+  void operands(Operands& o) { product.operands(o.reads(derivative.levels, derivative.scales)); }
+  double flops() const { return product.flops(); }
 };
 
 // With g the mean magnitude of a latent matrix: g times the sign where a weight exceeds g / 2, and 0 elsewhere.

@@ -1,6 +1,8 @@
 #include "passes/fold_mixes.h"
 
 #include <algorithm>
+#include <optional>
+#include <ranges>
 #include <set>
 
 #include "ops/matmul.h"
@@ -96,11 +98,50 @@ class MixFolder {
   std::set<const Op*> replaced_;
 };
 
+// Whether these are the two ops that `Matmul::backward` records for a plain product of `in`.
+bool are_gradients(const Matmul* to_weight, const Matmul* to_input, const Tensor& in) {
+  return to_weight != nullptr && to_input != nullptr && to_weight->transpose_a && to_weight->b == in &&
+         to_weight->a == to_input->a && !to_input->transpose_b && !to_input->thin;
+}
+
+// Adds the places of the products that it stands for to `replaced`.
+std::optional<LowRankBackward> with_gradients(const Ops& ops, size_t at, std::set<size_t>& replaced) {
+  LowRankBackward fused{*ops[at].as<JoinShiftedBackward>()};
+  for (int i = 0; i < kMostFolded; ++i) {
+    Tensor& d_out = fused.join.d_out.at(i);
+    if (!d_out) continue;
+    size_t writer = at;
+    while (writer > 1 && !ops[writer].writes(d_out)) --writer;
+    const auto* to_weight = ops[writer - 1].as<Matmul>();
+    const auto* to_input = ops[writer].as<Matmul>();
+    if (!are_gradients(to_weight, to_input, fused.join.out.at(i))) return {};
+    fused.weights.at(i) = to_input->b;
+    fused.d_wide.at(i) = to_input->a;
+    fused.d_weights.at(i) = {to_weight->out, static_cast<bool>(to_weight->residual)};
+    d_out = d_out.discarded();
+    replaced.insert({writer - 1, writer});
+  }
+  return fused;
+}
+
 }  // namespace
 
 void fold_mixes(Recorder& recorder, const Target& target) {
   if (std::ranges::none_of(recorder.ops(), [](const Op& op) { return op.as<TokenShift>() != nullptr; })) return;
   MixFolder(recorder, target).run();
+}
+
+void fuse_low_rank_gradients(Ops& ops, const Target& target) {
+  for (size_t at = 0; at < ops.size(); ++at) {
+    if (ops[at].as<JoinShiftedBackward>() == nullptr) continue;
+    std::set<size_t> replaced;
+    const std::optional<LowRankBackward> fused = with_gradients(ops, at, replaced);
+    if (!fused || !target.offers(*fused)) continue;
+    ops[at] = *fused;
+    for (const size_t place : std::views::reverse(replaced))
+      ops.erase(ops.begin() + static_cast<std::ptrdiff_t>(place));
+    at -= replaced.size();
+  }
 }
 
 }  // namespace lmsmith

@@ -12,4 +12,7 @@ namespace lmsmith {
 // Rewrites a forward pass before its backward pass is recorded, where the target offers JoinShifted.
 void fold_mixes(Recorder& recorder, const Target& target);
 
+// In the backward pass, gives each join the two gradients of every product after it, where the target offers that.
+void fuse_low_rank_gradients(Ops& ops, const Target& target);
+
 }  // namespace lmsmith

@@ -9,6 +9,7 @@
 #include "ops/matmul_rotary.h"
 #include "ops/rwkv.h"
 #include "ops/ternary.h"
+#include "passes/fold_mixes.h"
 
 namespace lmsmith {
 namespace {
@@ -194,8 +195,9 @@ std::optional<HeadGradient> whole_head(std::span<const Op> ops) {
 class Fuser {
  public:
   Fuser(Program& program, const Target& target, Ops ops) : program_(program), target_(target) {
+    fuse_low_rank_gradients(ops, target);
     for (const Op& op : ops) count_reads(op, 1);
-    ops = with_activations_joined(with_pairs_joined(std::move(ops), rounded_activation));
+    ops = with_activations_joined(with_roundings_joined(with_pairs_joined(std::move(ops), rounded_activation)));
     for (size_t at = 0; at < ops.size(); ++at) {
       if (const auto head = whole_head(std::span(ops).subspan(at)); head && target.offers(*head)) {
         fused_.emplace_back(*head);
@@ -257,6 +259,41 @@ class Fuser {
     return Joined{*op->as<Matmul>(), first, first + 2 + derives};
   }
 
+  // The product, from `first` on, that takes in the derivative at an activation's `input`.
+  std::optional<Joined> joined_backward(const Ops& ops, size_t first, const Tensor& input) {
+    while (first < ops.size() && !ops[first].reads(input)) ++first;
+    const std::optional<Joined> backward = joined_at(ops, first - 1);
+    return backward && backward->op.activation_input == input ? backward : std::nullopt;
+  }
+
+  // Where the target can round squared ReLU, and its derivative too, in the product before it.
+  Ops with_roundings_joined(Ops ops) {
+    for (size_t at = 0; at + 1 < ops.size(); ++at) {
+      const auto* quantise = ops[at + 1].as<QuantiseRows>();
+      if (quantise == nullptr || quantise->activation != Activation::relu2) continue;
+      const Tensor input = quantise->in;
+      const Matmul* product = plain_matmul(ops[at], input);
+      if (product == nullptr || !program_.is_temporary(input) || readers_[input.buffer] != 2) continue;
+      std::optional<Joined> backward = joined_backward(ops, at + 2, input);
+      MatmulQuantise forward{*product};
+      forward.product.out = input.discarded();
+      forward.product.activation = Activation::relu2;
+      forward.product.activated = quantise->out;
+      if (!backward || !target_.offers(forward) || !target_.offers(MatmulQuantiseBackward{backward->op})) continue;
+      forward.derivative = {program_.allocate(input.rows, input.cols, DType::u8, Purpose::activations),
+                            program_.allocate(input.rows, input.cols / RoundedDerivative::kShortestRun, DType::f32,
+                                              Purpose::activations)};
+      backward->op.activation_input = input.discarded();
+      const auto put = [&](size_t first, size_t end, Op op) {
+        ops[first] = std::move(op);
+        ops.erase(ops.begin() + static_cast<std::ptrdiff_t>(first + 1), ops.begin() + static_cast<std::ptrdiff_t>(end));
+      };
+      put(backward->first, backward->end, MatmulQuantiseBackward{backward->op, forward.derivative});
+      put(at, at + 2, forward);
+    }
+    return ops;
+  }
+
   // Whether the target takes the two with nothing between them but the result, which is stored anyway.
   bool keep_result(Matmul& forward, Matmul& backward) const {
     if (forward.activation != Activation::relu2 || !forward.activated) return false;
@@ -295,11 +332,8 @@ class Fuser {
         forward->op.out = input.discarded();
         if (target_.offers(forward->op)) joined.emplace(at, *forward);
       } else if (readers_[input.buffer] == 2) {
-        size_t reader = forward->end;
-        while (reader < ops.size() && !ops[reader].reads(input)) ++reader;
-        std::optional<Joined> backward = joined_at(ops, reader - 1);
-        if (backward && backward->op.activation_input == input &&
-            (keep_result(forward->op, backward->op) || keep_derivative(forward->op, backward->op)))
+        std::optional<Joined> backward = joined_backward(ops, forward->end, input);
+        if (backward && (keep_result(forward->op, backward->op) || keep_derivative(forward->op, backward->op)))
           joined.insert({{at, *forward}, {backward->first, *backward}});
       }
     }

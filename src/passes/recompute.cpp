@@ -7,6 +7,7 @@
 #include "ops/logit_gradient.h"
 #include "ops/matmul_norm.h"
 #include "ops/matmul_rotary.h"
+#include "ops/ternary.h"
 
 namespace lmsmith {
 namespace {
@@ -28,7 +29,7 @@ bool adds_to_stream(const Op& op) {
 // A product with a fused activation is not free, but its two wide results are half of what a block keeps.
 bool is_cheap(const Op& op) {
   const auto* product = op.as<Matmul>();
-  return op.flops() == 0 || (product != nullptr && product->activates());
+  return op.flops() == 0 || (product != nullptr && product->activates()) || op.as<MatmulQuantise>() != nullptr;
 }
 
 // What is repeated of an op. A product that adds to the stream never is, nor at the selective level one that RoPE

@@ -197,12 +197,19 @@ TEST(Fusion, AsksTheTarget) {
   EXPECT_EQ(step.count("cross_entropy"), 2);
 }
 
-TEST(Fusion, LeavesOnlyTheRoundingOfActivationsAndHeadsInATernaryModel) {
-  Step step(completed({.family = "rwkvx", .layers = 3, .width = 128, .vocab = 256, .context = 64, .ternary = true}),
-            Precision::bf16, 2, 128);
+TEST(Fusion, LeavesOnlyTheRoundingOfHeadsInATernaryModel) {
+  const ModelConfig config =
+      completed({.family = "rwkvx", .layers = 3, .width = 128, .vocab = 256, .context = 64, .ternary = true});
+  Step step(config, Precision::bf16, 2, 128);
   fuse(step.program, kHopper);
+  EXPECT_EQ(step.count("quantise_rows"), 4);
+  EXPECT_EQ(step.count("matmul_quantise"), 4);
+  EXPECT_EQ(step.count("matmul_quantise_backward"), 4);
+
+  Step older(config, Precision::fp16, 2, 128);
+  fuse(older.program, kTuring);
   std::map<Activation, int> roundings;
-  for (const Op& op : step.ops()) {
+  for (const Op& op : older.ops()) {
     if (const auto* quantise = op.as<QuantiseRows>()) ++roundings[quantise->activation];
   }
   EXPECT_THAT(roundings, testing::ElementsAre(testing::Pair(Activation::none, 4), testing::Pair(Activation::relu2, 4)));

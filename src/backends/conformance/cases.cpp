@@ -30,6 +30,11 @@ Case for_gpu(Case test) {
   return test;
 }
 
+Case in_bf16(Case test) {
+  test.only_bf16 = true;
+  return test;
+}
+
 Case packed(Case test, const std::vector<int64_t>& lengths) {
   std::vector<int64_t> shown = lengths;
   std::erase(shown, 0);
@@ -319,7 +324,7 @@ Case recurrence(int64_t sequences, int64_t length, int64_t heads, bool blends, d
   };
   const std::string name =
       fmt::format("wkv7 {}x{} heads {} decay {}{}", sequences, length, heads, decay, repeats ? ", repeated keys" : "");
-  return {.name = name, .sequences = sequences, .length = length, .record = record, .slack = 3};
+  return {.name = name, .sequences = sequences, .length = length, .record = record, .slack = 3, .twin = true};
 }
 
 Case sparse_attention_case(int64_t sequences, int64_t length, int64_t heads) {
@@ -339,6 +344,18 @@ Case quantising(Activation kind, int64_t rows, int64_t width) {
       .name = fmt::format("quantise {} {}x{}, stepwise", kActivationNames.at(static_cast<size_t>(kind)), rows, width),
       .length = rows,
       .record = [=](Trial& t) { t.output(quantise_rows(t, activate(t, kind, t.input(width)))); }};
+}
+
+Case quantising_product(int64_t rows, int64_t width, int64_t hidden) {
+  const auto record = [=](Trial& t) {
+    const Tensor x = t.input(width);
+    const Tensor rounded = quantise_rows(t, activate(t, Activation::relu2, linear(t, x, t.weight(hidden, width))));
+    t.output(linear(t, rounded, t.weight(width, hidden)));
+  };
+  return {.name = fmt::format("quantise relu2 {}x{} via {}", rows, width, hidden),
+          .length = rows,
+          .record = record,
+          .only_bf16 = true};
 }
 
 Case quantising_norm(bool centred, int64_t rows, int64_t width) {
@@ -674,6 +691,9 @@ std::vector<Case> make_cases() {
       for_gpu(normed_shifting(true, 2, 9, 2112, 6)),
       packed(normed_shifting(true, 4, 9, 64, 1), {1, 9, 2, 5}),
       for_gpu(shifted_products(3, 37, 192)),
+      for_gpu(in_bf16(shifted_products(5, 1001, 320))),
+      for_gpu(in_bf16(shifted_products(2, 9, 512))),
+      for_gpu(in_bf16(shifted_products(2, 9, 576))),
       for_gpu(packed(shifted_products(4, 9, 64), {1, 9, 2, 5})),
       decoding(shifting(3, 1, 64, 6)),
       decoding(shifting(1, 37, 128, 1)),
@@ -708,6 +728,9 @@ std::vector<Case> make_cases() {
       quantising(gelu, 7, 776),
       quantising(relu2, 5, 72),
       quantising(relu2, 3, 2600),
+      quantising_product(32, 16, 64),
+      for_gpu(quantising_product(288, 72, 448)),
+      for_gpu(quantising_product(2592, 8, 2496)),
       quantising_norm(true, 5, 776),
       quantising_norm(false, 9, 40),
       quantising_shift(3, 5, 64),

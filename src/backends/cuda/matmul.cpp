@@ -2,6 +2,7 @@
 #include "backends/cuda/blas.h"
 #include "backends/cuda/hopper/kernels.h"
 #include "backends/cuda/hopper/short_pass/kernels.h"
+#include "backends/cuda/rwkv/rwkv.h"
 
 namespace lmsmith::cuda {
 namespace {
@@ -26,6 +27,8 @@ void add_matmul_kernels(Kernels& kernels) {
     kernels.add(hopper::multiply_through_norm);
     kernels.add(hopper::multiply_and_rotate);
     kernels.add(hopper::weight_gradients);
+    hopper::add_low_rank_kernels(kernels);
+    hopper::add_matmul_quantise_kernels(kernels);
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/cuda_target/matmul_norm.h"
 #include "ops/ternary.h"
 
 namespace lmsmith::cuda {
@@ -31,7 +32,34 @@ static bool folding_pays(const JoinShifted& op) {
          std::ranges::all_of(op.out, [](const Tensor& out) { return out.cols % 8 == 0; });
 }
 
-bool rwkv_offers(const Op& fused) {
+LowRankScratch::LowRankScratch(ScratchArena& arena, const Abilities& abilities, const LowRankBackward& op) {
+  for (const Tensor& weight : op.weights) groups += ceil_div(weight.cols, kSide);
+  sharers = std::clamp<int64_t>(abilities.multiprocessors / std::max<int64_t>(groups, 1), 1,
+                                ceil_div(op.join.d_in.rows, kSide));
+  partials = arena.take<float>(groups * sharers * op.d_wide[0].cols * kSide);
+}
+
+static bool hopper_takes(const Abilities& abilities, const LowRankBackward& op) {
+  const int64_t cols = op.d_wide[0].cols;
+  const auto fits = [=](const Tensor& w) {
+    return !w || (w.rows == cols && w.dtype == DType::bf16 && w.offset % 16 == 0);
+  };
+  return abilities.hopper_kernels && cols <= LowRankScratch::kMostCols && cols % LowRankScratch::kSide == 0 &&
+         std::ranges::all_of(op.weights, fits);
+}
+
+// A row's tiles wait for one another, so multiprocessors that cannot take a whole row stay idle.
+static bool hopper_takes(const Abilities& abilities, const MatmulQuantise& op) {
+  const Matmul& product = op.product;
+  const int64_t busy = 2 * peer_sets(abilities, product.n()) * ceil_div(product.n(), kHopperTileCols);
+  return 10 * busy >= 9 * abilities.multiprocessors && product.m() % kHopperWarpRows == 0 &&
+         product.a.dtype == DType::bf16 && hopper_takes(abilities, product);
+}
+
+bool rwkv_offers(const Abilities& abilities, const Op& fused) {
+  if (const auto* op = fused.as<LowRankBackward>()) return hopper_takes(abilities, *op);
+  if (const auto* op = fused.as<MatmulQuantise>()) return hopper_takes(abilities, *op);
+  if (const auto* op = fused.as<MatmulQuantiseBackward>()) return hopper_takes(abilities, op->product);
   if (const auto* op = fused.as<JoinShifted>()) return folding_pays(*op);
   if (const auto* op = fused.as<TokenShift>()) {
     if (op->norm && (op->norm->quantises || op->norm->also.any())) return false;
@@ -47,6 +75,7 @@ bool rwkv_offers(const Op& fused) {
 void take_rwkv_scratch(ScratchArena& arena, const Abilities& abilities, const Op& any) {
   if (const auto* op = any.as<Wkv7>()) std::ignore = WkvScratch{arena, abilities, op->layer};
   if (const auto* op = any.as<Wkv7Backward>()) std::ignore = WkvScratch{arena, abilities, op->layer};
+  if (const auto* op = any.as<LowRankBackward>()) std::ignore = LowRankScratch(arena, abilities, *op);
   if (const auto* op = any.as<TokenShiftBackward>()) take_column_sums(arena, abilities, op->in, op->mixes.rows + 2);
   if (const auto* op = any.as<SparseAttention>(); op != nullptr && !hopper_takes(abilities, op->layer))
     std::ignore = SparseScratch{arena, abilities, op->layer};

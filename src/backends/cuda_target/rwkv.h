@@ -56,8 +56,20 @@ struct SparseScratch {
   Tensor spilled = take_spilled_tiles(arena, abilities, tasks + most_extras);
 };
 
+// How Hopper's kernel for LowRankBackward is shared out: each block takes one group of ranks, and some of the rows.
+struct LowRankScratch {
+  static constexpr int kSide = 64;       // of a tile, and the ranks of a group
+  static constexpr int kMostCols = 512;  // for which a block's registers hold a weight's gradient
+
+  LowRankScratch(ScratchArena& arena, const Abilities& abilities, const LowRankBackward& op);
+
+  int64_t groups = 0;
+  int64_t sharers;  // blocks of each group
+  float* partials;  // [groups, sharers, cols, kSide]
+};
+
 // False, and nothing, for any other op.
-bool rwkv_offers(const Op& fused);
+bool rwkv_offers(const Abilities& abilities, const Op& fused);
 void take_rwkv_scratch(ScratchArena& arena, const Abilities& abilities, const Op& any);
 
 }  // namespace lmsmith::cuda

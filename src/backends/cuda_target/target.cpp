@@ -245,7 +245,7 @@ bool CudaTarget::offers(const Op& fused) const {
   if (const auto* op = fused.as<RotaryBackward>())
     return !(op->norm.enabled && op->also.column_sums) && (!op->also.fp8_scale || op->heads.size % 16 == 0);
   if (const auto* op = fused.as<Norm>()) return !op->quantises || (op->in.cols % 8 == 0 && !op->also.any());
-  return rwkv_offers(fused) || fused.as<NormBackward>() != nullptr || fused.as<Activate>() != nullptr ||
+  return rwkv_offers(abilities_, fused) || fused.as<NormBackward>() != nullptr || fused.as<Activate>() != nullptr ||
          fused.as<ActivateBackward>() != nullptr || fused.as<CrossEntropy>() != nullptr;
 }
 

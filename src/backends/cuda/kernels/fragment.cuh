@@ -17,6 +17,10 @@ template <class T>
 using Fragment = Pack<T>;
 __device__ inline int fragment_row(int e) { return lane() / 4 + (e & 2) * 4; }
 __device__ inline int fragment_col(int e) { return 2 * (lane() % 4) + (e & 1) + (e & 4) * 2; }
+// Its row less its column, of which only one term depends on the lane.
+__device__ inline int under_diagonal(int e) {
+  return fragment_row(0) - fragment_col(0) + ((e & 2) * 4 - (e & 1) - (e & 4) * 2);
+}
 
 // Elements e and e + 1, for an even e.
 template <class T>
@@ -92,9 +96,9 @@ struct alignas(16) Tile {
  private:
   // Each lane names one row of one 8 x 8 quarter.
   __device__ uint32_t quarter_row(int row, int col, bool across_first) const {
-    const T* start = across_first ? &at[row + lane() % 8 + lane() / 16 * 8][col + (lane() & 8)]
-                                  : &at[row + lane() % 16][col + lane() / 16 * 8];
-    return static_cast<uint32_t>(__cvta_generic_to_shared(start));
+    const uint32_t own = across_first ? (lane() % 8 + lane() / 16 * 8) * sizeof at[0] + (lane() & 8) * sizeof(T)
+                                      : lane() % 16 * sizeof at[0] + lane() / 16 * 8 * sizeof(T);
+    return static_cast<uint32_t>(__cvta_generic_to_shared(&at[row][col])) + own;
   }
 
   // In one instruction, where the GPU has it.

@@ -1,7 +1,7 @@
 // The kernels around the one product that stands for a time-mix layer's thin ones: see passes/fold_mixes.h.
 // Floor   65,536 rows with ranks of 288 in all, in bf16 at 3 TB/s: 38 us to join, and 50 us on the way back.
 #include "backends/cuda/kernels/activation.cuh"
-#include "ops/rwkv.h"
+#include "backends/cuda/rwkv/join_gradient.cuh"
 
 namespace lmsmith::cuda {
 namespace {
@@ -161,21 +161,12 @@ __global__ void join_shifted_kernel(Join<T> join, const T* in) {
   write_pack(piece.out + join.offset_in(piece), cast<T>(sum));
 }
 
-// The first row's threads clear the right half of the last, which no row follows.
 template <class T>
-__global__ void join_shifted_backward_kernel(Join<T> join, T* d_in) {
+__global__ void join_shifted_backward_kernel(Join<T> join, JoinGradient<T> d_in) {
   if (join.row() >= join.rows) return;
   const Piece<T> piece = join.piece();
-  Floats d = widen(read_pack(piece.d_out + join.offset_in(piece)));
-  const Floats y = widen(read_pack(piece.out + join.offset_in(piece)));
-  const bool starts = join.starts();
-#pragma unroll
-  for (int j = 0; j < kPack; ++j) {
-    if (piece.activation != Activation::none) d[j] *= (piece.activation == Activation::tanh ? 1 : y[j]) - y[j] * y[j];
-  }
-  write_pack(d_in + join.row() * 2 * join.ranks + join.rank(), cast<T>(d));
-  T* before = d_in + (2 * (join.row() == 0 ? join.rows : join.row()) - 1) * join.ranks + join.rank();
-  write_pack(before, cast<T>(starts ? Floats{} : d));
+  d_in.write(join.row(), join.rank(), join.starts(), piece.activation, read_pack(piece.out + join.offset_in(piece)),
+             read_pack(piece.d_out + join.offset_in(piece)));
 }
 
 void fold(const FoldMixes& op, Context& context) {
@@ -212,7 +203,7 @@ void join_shifted_backward(const JoinShiftedBackward& op, Context& context) {
   with_type(op.d_in.dtype, [&](auto zero) {
     using T = decltype(zero);
     const Join<T> join(op, op.d_out);
-    launch_each(context, join_shifted_backward_kernel<T>, join.threads(), join, op.d_in.data<T>());
+    launch_each(context, join_shifted_backward_kernel<T>, join.threads(), join, JoinGradient<T>(op));
   });
 }
 

@@ -12,4 +12,9 @@ void add_token_shift_kernels(Kernels& kernels);
 void add_wkv_backward_kernels(Kernels& kernels);
 void add_wkv_forward_kernels(Kernels& kernels);
 
+namespace hopper {
+void add_low_rank_kernels(Kernels& kernels);
+void add_matmul_quantise_kernels(Kernels& kernels);
+}  // namespace hopper
+
 }  // namespace lmsmith::cuda

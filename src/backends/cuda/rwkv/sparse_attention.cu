@@ -47,34 +47,62 @@ __global__ void means_kernel(Problem<T> p, float* means) {
   if (lane() < kSharers) write_pack(means + task.mean_offset(chunk) + col, mean);
 }
 
-// A warp takes 32 queries of one task. To read each mean only once, a lane multiplies eight channels of eight queries,
-// held in such an order that three exchanges leave it with the whole score of its own.
+// Sixteen rows of a head, from `row(i)`. Their channels are out of order, which a sum over them does not mind.
+template <class Row>
+__device__ void read_band(Band& band, Row row) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int e = i / 2 * 2;
+    const Floats values = widen(read_pack(row(fragment_row(e)) + (lane() % 4 + i % 2 * 4) * kPack));
+#pragma unroll
+    for (int j = 0; j < kPack; ++j) band[i % 2 * 2 + j / 4][e + j % 2 + (j & 2) * 2] = values[j];
+  }
+}
+
+// A warp scores 32 queries of one task against 16 means at a time, and each lane then chooses for one query.
 template <class T>
 __global__ void __launch_bounds__(kThreads) choose_kernel(Problem<T> p, const float* means) {
+  using O = OperandOf<T>;
+  constexpr int kTerms = sizeof(O) == 2 ? 3 : 1;  // of type O, whose sum is a mean to its last bit
+  __shared__ Tile<float, kThreads, kSide> scores;
   if (thread_index() / kChunk >= int64_t{p.chunks.count} * p.heads) return;
   const Task<T> task(p, thread_index() / kChunk);
   const int row = task.index * kChunk + static_cast<int>(thread_index() % kChunk);
   if (row - lane() >= task.length) return;
-  const int col = lane() % kSharers * kPack;
-  Floats queries[kSharers];
+  Fragment<O> queries[2][kParts];
 #pragma unroll
-  for (int i = 0; i < kSharers; ++i)
-    queries[i] = widen(read_pack(p.qkv + task.offset(min(row ^ i, task.length - 1), 3) + col));
+  for (int half = 0; half < 2; ++half) {
+    Band band;
+    read_band(band,
+              [&](int i) { return p.qkv + task.offset(min(row - lane() + kSide * half + i, task.length - 1), 3); });
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) queries[half][part] = cast<O>(band[part]);
+  }
 
-  const float* first_mean = means + task.mean_offset(0) + col;
+  const float* first_mean = means + task.mean_offset(0);
   Chooser chooser(task.index);
-#pragma unroll 2
-  for (int chunk = 0; chunk < task.index; ++chunk) {
-    const Floats mean = read_pack(first_mean + int64_t{chunk} * p.width());
-    float scores[kSharers] = {};
+  for (int first = 0; first < task.index; first += kSide) {
+    Band rest;
+    read_band(rest, [&](int i) { return first_mean + int64_t{min(first + i, task.index - 1)} * p.width(); });
+    Floats sums[2] = {};
 #pragma unroll
-    for (int i = 0; i < kSharers * kPack; ++i) scores[i / kPack] += queries[i / kPack][i % kPack] * mean[i % kPack];
+    for (int i = 0; i < kTerms * kParts; ++i) {
+      const int part = i % kParts;
+      const Fragment<O> term = cast<O>(rest[part]);
 #pragma unroll
-    for (int distance = kSharers / 2; distance > 0; distance /= 2) {
+      for (int half = 0; half < 2; ++half) add_product(sums[half], queries[half][part], term);
 #pragma unroll
-      for (int i = 0; i < distance; ++i) scores[i] += __shfl_xor_sync(kAllLanes, scores[i + distance], distance);
+      for (int e = 0; e < kPack; ++e) rest[part][e] -= widen(term)[e];
     }
-    chooser.offer(chunk, scores[0]);
+    __syncwarp();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) scores.set(2 * warp() + half, 0, sums[half]);
+    __syncwarp();
+    const Floats own[] = {read_pack(&scores.at[threadIdx.x][0]), read_pack(&scores.at[threadIdx.x][kPack])};
+#pragma unroll
+    for (int i = 0; i < kSide; ++i) {
+      if (first + i < task.index) chooser.offer(first + i, own[i / kPack][i % kPack]);
+    }
   }
   if (row < task.length) p.choices[task.query(row)] = chooser.choice;
 }

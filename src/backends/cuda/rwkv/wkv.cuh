@@ -58,11 +58,10 @@ __device__ Channels<T> exp_of(const Channels<T>& x, float sign = 1) {
   return Channels<T>::from([&](int j) { return exp_for<T>(sign * x.at[j]); });
 }
 
-__device__ inline int own_token() { return static_cast<int>(threadIdx.x) / kSharers; }
-__device__ inline int own_channel() { return static_cast<int>(threadIdx.x) % kSharers * kPack; }
+__device__ inline int own_token() { return static_cast<int>(threadIdx.x / kSharers); }
+__device__ inline int own_channel() { return static_cast<int>(threadIdx.x % kSharers) * kPack; }
 
 using State = Floats[kParts];  // this warp's rows
-using Square = float[kHead][kHead];
 
 template <class T>
 struct Problem {
@@ -74,7 +73,7 @@ struct Problem {
   Tiling chunks, segments;
   int heads;
   O (*transitions)[kHead * kHead];  // P of each segment, which training keeps behind the states
-  Square* sources;                  // Q, or what takes its place on the way back
+  float* sources;                   // Q, as the lanes hold it
 
   Problem(const Layer& layer, const WkvScratch& scratch)
       : read_out(layer.read_out.data<T>()),
@@ -84,13 +83,23 @@ struct Problem {
         heads(static_cast<int>(layer.heads())),
         transitions(static_cast<decltype(transitions)>(
             layer.states ? layer.states.slice_rows(chunks.count * layer.width(), 0).data() : scratch.transitions)),
-        sources(reinterpret_cast<Square*>(scratch.sources)) {
+        sources(scratch.sources) {
     for (int i = 0; i < kInputs; ++i) in[i] = layer.in[i].data<T>();
     for (int i = 0; i < kVectors; ++i) vectors[i] = layer.vectors[i].data<T>();
   }
 
   __device__ bool blends() const { return in[kBlend] != nullptr; }
+  __device__ float* source(int64_t task, int part) const {
+    return sources + ((task * kParts + part) * kThreads + threadIdx.x) * kPack;
+  }
 };
+
+// The compiler then knows that all lanes agree, which spares each thread the registers.
+__device__ inline SequenceTile in_uniform_registers(SequenceTile tile) {
+  for (int* value : {&tile.sequence, &tile.first_row, &tile.length, &tile.index, &tile.count})
+    *value = __shfl_sync(kAllLanes, *value, 0);
+  return tile;
+}
 
 // One segment of one head of one sequence. The next segment's task is `heads` further on.
 template <class T>
@@ -98,11 +107,11 @@ struct Task {
   __device__ Task(const Problem<T>& problem, unsigned number)
       : p(problem),
         index(number),
-        segment(find_tile(p.segments, static_cast<int>(number / p.heads))),
+        segment(in_uniform_registers(find_tile(p.segments, static_cast<int>(number / p.heads)))),
         column(static_cast<int>(number % p.heads) * kHead),
         first_chunk(segment.index * (p.segments.size / kChunk)),
         end_chunk(min(first_chunk + p.segments.size / kChunk, (segment.length + kChunk - 1) / kChunk)),
-        first_state(p.chunks.first_tile(segment.sequence)) {}
+        first_state(__shfl_sync(kAllLanes, p.chunks.first_tile(segment.sequence), 0)) {}
 
   // Of this thread's channels.
   __device__ int64_t offset(int chunk) const {
@@ -176,6 +185,12 @@ struct ChunkTiles {
   float own_share[kChunk];  // the diagonal of M_rk
 };
 
+// Under a branch, the compiler would move the words' making there too, and keep all that they are made from until then.
+__device__ inline void store_if(bool wanted, uint4* to, uint4 words) {
+  asm volatile("{ .reg .pred on; setp.ne.b32 on, %5, 0; @on st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(to),
+               "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w), "r"(static_cast<int>(wanted)));
+}
+
 // A token past the sequence's end reads as zeros.
 template <class T>
 class Place {
@@ -190,7 +205,10 @@ class Place {
   }
 
   __device__ void write(T* matrix, const Channels<T>& values) const {
-    if (present) write_pack(matrix + offset, packed<T>(values));
+    const Pack<T> pack = packed<T>(values);
+#pragma unroll
+    for (size_t i = 0; i < sizeof pack / sizeof(uint4); ++i)
+      store_if(present, reinterpret_cast<uint4*>(matrix + offset) + i, reinterpret_cast<const uint4*>(&pack)[i]);
   }
 
   __device__ bool blends() const { return blends_; }
@@ -271,7 +289,7 @@ __device__ Floats masked_product(const Panel<O>* panels, int which) {
   for (int part = 0; part < kParts; ++part)
     add_product(sums, panels[which / 2].part(0, part), panels[2 + which % 2].right(0, part));
 #pragma unroll
-  for (int e = 0; e < kPack; ++e) sums[e] = fragment_col(e) < fragment_row(e) + which / 2 ? sums[e] : 0;
+  for (int e = 0; e < kPack; ++e) sums[e] = under_diagonal(e) + which / 2 > 0 ? sums[e] : 0;
   return sums;
 }
 
@@ -279,19 +297,17 @@ __device__ Floats masked_product(const Panel<O>* panels, int which) {
 // (I + M)(I + M^2)... is quicker, but loses every digit when keys repeat.
 template <class O>
 __device__ void stage_triangles(ChunkTiles<O>& tiles, int chunk) {
-  const int which = (warp() + chunk) % kParts;
+  const int which = (warp() + chunk) & (kParts - 1);
   Floats m = masked_product(tiles.keys, which);
 #pragma unroll
   for (const int e : {0, 1, 6, 7}) {
-    if (which == kRK && fragment_row(e) == fragment_col(e)) m[e] = tiles.own_share[fragment_row(e)];
+    if (which == kRK && under_diagonal(e) == 0) m[e] = tiles.own_share[fragment_row(e)];
   }
   if (which != kAB) return tiles.m[which].set(0, 0, cast<O>(m));
   tiles.m_ab.set(0, 0, m);
   __syncwarp();
-  // A lane solves for one row of T = I + T M. Taken in this order, no product waits for the one before it.
-  Floats row[2];
-#pragma unroll
-  for (int j = 0; j < kChunk; ++j) row[j / kPack][j % kPack] = j == lane() ? 1 : 0;
+  // A lane solves for one row of N = T - I = M + N M. Taken in this order, no product waits for the one before it.
+  Floats row[] = {read_pack(&tiles.m_ab.at[lane() % kChunk][0]), read_pack(&tiles.m_ab.at[lane() % kChunk][kPack])};
 #pragma unroll
   for (int i = kChunk - 1; i > 0; --i) {
 #pragma unroll
@@ -300,19 +316,39 @@ __device__ void stage_triangles(ChunkTiles<O>& tiles, int chunk) {
   if (lane() >= kChunk) return;
   write_pack(&tiles.m[kAB].at[lane()][0], cast<O>(row[0]));
   write_pack(&tiles.m[kAB].at[lane()][kPack], cast<O>(row[1]));
+  asm volatile("" ::: "memory");  // the packs were stored as another type
+  tiles.m[kAB].at[lane()][lane()] = static_cast<O>(1.0F);
 }
 
-// This warp's rows of U^T.
-template <class O>
+// The backward pass mirrors the forward one: Z and dY stand for S and V, and X for U. It reads the state through B and
+// adds to it through A and R, where the forward pass reads through A and adds through B and K.
+enum class Way : uint8_t { forward, back };
+
+// This warp's rows of U^T, or of X^T.
+template <Way kWay, class O>
 __device__ Fragment<O> removed_values(const ChunkTiles<O>& tiles, const Fragment<O> (&state)[kParts],
                                       const Fragment<O>& values) {
+  constexpr bool kBack = kWay == Way::back;
+  const auto factor = [](const Triangle<O>& m) { return kBack ? m.right_transposed(0, 0) : m.right(0, 0); };
   Floats w{};
-  add_product(w, values, tiles.m[kAK].right(0, 0));
+  add_product(w, values, factor(tiles.m[kBack ? kRB : kAK]));
 #pragma unroll
-  for (int part = 0; part < kParts; ++part) add_product(w, state[part], tiles.keys[kA].right(0, part));
+  for (int part = 0; part < kParts; ++part) add_product(w, state[part], tiles.keys[kBack ? kB : kA].right(0, part));
   Floats u{};
-  add_product(u, cast<O>(w), tiles.m[kAB].right(0, 0));
+  add_product(u, cast<O>(w), factor(tiles.m[kAB]));
   return cast<O>(u);
+}
+
+// Adds V^T K + U^T B to the state, or dY^T R + X^T A.
+template <Way kWay, class O>
+__device__ void add_chunk(const ChunkTiles<O>& tiles, State& state, const Fragment<O>& values,
+                          const Fragment<O>& removed) {
+  constexpr bool kBack = kWay == Way::back;
+#pragma unroll
+  for (int part = 0; part < kParts; ++part) {
+    add_product(state[part], values, tiles.keys[kBack ? kR : kK].right_transposed(0, part));
+    add_product(state[part], removed, tiles.keys[kBack ? kA : kB].right_transposed(0, part));
+  }
 }
 
 // Calls body(value, row, column) for this lane's elements.
@@ -332,24 +368,44 @@ __device__ void round_state(const State& state, Fragment<O> (&rounded)[kParts]) 
   for (int part = 0; part < kParts; ++part) rounded[part] = cast<O>(state[part]);
 }
 
-// state <- state P + Q, or with P^T on the way back.
+// Multiplies by E.
+template <class O>
+__device__ void decay(const ChunkTiles<O>& tiles, State& state) {
+  for_each_element(state, [&](float& value, int, int j) { value *= tiles.e[j]; });
+}
+
+// Leaves Q, or what takes its place on the way back.
 template <class T>
-__device__ void cross_segment(State& state, const Problem<T>& p, unsigned index, bool back) {
+__device__ void leave_source(const Task<T>& task, const State& source) {
+#pragma unroll
+  for (int part = 0; part < kParts; ++part) write_pack(task.p.source(task.index, part), source[part]);
+}
+
+// state <- state P + Q for each segment before the task's, or with P^T for each one after it.
+template <Way kWay, class T>
+__device__ void cross_segments(const Task<T>& task, ChunkTiles<OperandOf<T>>& tiles, State& state) {
   using O = OperandOf<T>;
-  Fragment<O> before[kParts];
-  round_state(state, before);
-  for_each_element(state, [&](float& value, int i, int j) { value = p.sources[index][i][j]; });
-  const O* transition = p.transitions[index];
+  constexpr bool kBack = kWay == Way::back;
+  const int stride = kBack ? task.p.heads : -task.p.heads;
+  for (int away = kBack ? task.segment.count - 1 - task.segment.index : task.segment.index; away > 0; --away) {
+    const unsigned index = task.index + away * stride;
+    Fragment<O> before[kParts];
+    round_state(state, before);
 #pragma unroll
-  for (int part = 0; part < kParts * kParts; ++part) {
-    Fragment<O> factor;
-#pragma unroll
-    for (int e = 0; e < kPack; ++e) {
-      const int to = part / kParts * kSide + fragment_row(e);
-      const int from = part % kParts * kSide + fragment_col(e);
-      factor[e] = transition[back ? to * kHead + from : from * kHead + to];
+    for (int part = 0; part < kParts; ++part) {
+      state[part] = read_pack(task.p.source(index, part));
+      write_pack(&tiles.keys[part].at[own_token()][own_channel()],
+                 read_pack(&task.p.transitions[index][(part * kThreads + threadIdx.x) * kPack]));
     }
-    add_product(state[part / kParts], before[part % kParts], factor);
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kParts * kParts; ++i) {
+      const int from = i / kParts;
+      const int to = i % kParts;
+      add_product(state[to], before[from],
+                  kBack ? tiles.keys[to].right(0, from) : tiles.keys[from].right_transposed(0, to));
+    }
+    __syncthreads();
   }
 }
 

@@ -13,21 +13,20 @@ namespace {
 // Each stands to the values as the panel of the same number does to the keys.
 enum ValuePanelName : uint8_t { kX, kDY, kU, kV };
 
-// The gradients of A, R, B and K take the places of those.
+// The gradients of A, R, B and K take the places of those, each D that of its M, and the log-decays' gradient X's.
 template <class O>
 struct BackwardTiles : ChunkTiles<O> {
   Panel<O> values[4];
-  Panel<O> d_v, d_log_decay;
-  Tile<O, kHead, kHead> s, z;
-  Triangle<O> d[4];
+  Panel<O> d_v;
+  float4 l[2][kThreads];          // each thread's own, for which it has no registers
+  Panel<O> s[kParts], z[kParts];  // a panel has one warp's rows
 };
 
-template <class T>
-struct BackwardSpace : BackwardTiles<OperandOf<T>> {
-  Lookahead<T, kInputs> inputs;
-  Lookahead<T, 3> results;  // d_out, y and the residual
-  Lookahead<OperandOf<T>, kParts> state;
-};
+template <class O>
+__device__ void put_state(Panel<O> (&panels)[kParts], const Fragment<O> (&state)[kParts]) {
+#pragma unroll
+  for (int part = 0; part < kParts; ++part) panels[warp()].set(0, part, state[part]);
+}
 
 template <class T>
 struct Gradients {
@@ -38,50 +37,30 @@ struct Gradients {
 };
 
 template <class T>
+using VectorSums = Channels<T>[kVectors];
+
+template <class T>
 struct GradientPlace : Place<T> {
   const Gradients<T>& gradients;
-  Channels<T> (&sums)[kVectors];
-  const Lookahead<T, 3>& results;
+  VectorSums<T>& sums;
+  Pack<T> residual = {};
 
   __device__ bool has_residual() const { return this->present && gradients.residual != nullptr; }
-  __device__ void set_gradient(Input which, Channels<T> values) const {
-    if (which == kFirstValue) {
-      results.await();
-      values = values + channels_of<T>(results.take(2, gradients.residual + this->offset, has_residual()));
-    }
-    this->write(gradients.d_in[which], values);
+  __device__ void set_gradient(Input which, const Channels<T>& values) const {
+    this->write(gradients.d_in[which], which == kFirstValue ? values + channels_of<T>(residual) : values);
   }
   __device__ void add_to_gradient(Vector which, const Channels<T>& values) const { sums[which] = sums[which] + values; }
 };
 
-// This warp's rows of X^T.
-template <class O>
-__device__ Fragment<O> removal_gradient(const ChunkTiles<O>& tiles, const Fragment<O> (&z)[kParts],
-                                        const Fragment<O>& d_y) {
-  Floats d_u{};
-  add_product(d_u, d_y, tiles.m[kRB].right_transposed(0, 0));
-#pragma unroll
-  for (int part = 0; part < kParts; ++part) add_product(d_u, z[part], tiles.keys[kB].right(0, part));
-  Floats x{};
-  add_product(x, cast<O>(d_u), tiles.m[kAB].right_transposed(0, 0));
-  return cast<O>(x);
-}
-
-// Turns G into Z.
-template <class O>
-__device__ void decay(const ChunkTiles<O>& tiles, State& g, Fragment<O> (&z)[kParts]) {
-  for_each_element(g, [&](float& value, int, int j) { value *= tiles.e[j]; });
-  round_state(g, z);
-}
-
-// Turns Z into the G of the chunk before.
-template <class O>
-__device__ void retreat(const ChunkTiles<O>& tiles, State& g, const Fragment<O>& d_y, const Fragment<O>& x) {
-#pragma unroll
-  for (int part = 0; part < kParts; ++part) {
-    add_product(g[part], d_y, tiles.keys[kR].right_transposed(0, part));
-    add_product(g[part], x, tiles.keys[kA].right_transposed(0, part));
-  }
+// Writes all the panels that come from the gates, of which the keys' come after a barrier.
+template <class T>
+__device__ void stage_panels(const Step<Math<T>>& step, const Channels<T>& d_y, bool present,
+                             BackwardTiles<OperandOf<T>>& tiles) {
+  put(tiles.values[kV], step.v);
+  put(tiles.values[kDY], d_y);
+  const Channels<T> l = stage_keys(step, present, tiles);
+  tiles.l[0][threadIdx.x] = {l.at[0], l.at[1], l.at[2], l.at[3]};
+  tiles.l[1][threadIdx.x] = {l.at[4], l.at[5], l.at[6], l.at[7]};
 }
 
 // A warp has 16 channels of the values: X, U, dV, and G from Z.
@@ -89,16 +68,16 @@ template <class O>
 __device__ void along_values(BackwardTiles<O>& tiles, State& g, const Fragment<O> (&z)[kParts]) {
   Fragment<O> s[kParts];
 #pragma unroll
-  for (int part = 0; part < kParts; ++part) s[part] = tiles.s.part(warp(), part);
+  for (int part = 0; part < kParts; ++part) s[part] = tiles.s[warp()].part(0, part);
   const Fragment<O> d_y = tiles.values[kDY].transposed(0, warp());
-  const Fragment<O> u = removed_values(tiles, s, tiles.values[kV].transposed(0, warp()));
-  const Fragment<O> x = removal_gradient(tiles, z, d_y);
+  const Fragment<O> u = removed_values<Way::forward>(tiles, s, tiles.values[kV].transposed(0, warp()));
+  const Fragment<O> x = removed_values<Way::back>(tiles, z, d_y);
   Floats d_v{};
   add_product(d_v, tiles.m[kRK].transposed(0, 0), d_y);
 #pragma unroll
   for (int part = 0; part < kParts; ++part) add_product(d_v, tiles.keys[kK].part(0, part), z[part]);
   add_product(d_v, tiles.m[kAK].transposed(0, 0), x);
-  retreat(tiles, g, d_y, x);
+  add_chunk<Way::back>(tiles, g, d_y, x);
   tiles.values[kU].set_transposed(0, warp(), u);
   tiles.values[kX].set_transposed(0, warp(), x);
   tiles.d_v.set(0, warp(), cast<O>(d_v));
@@ -127,44 +106,88 @@ __device__ Floats sums_from_below(Floats later, const Floats& all) {
 // A warp has 16 channels of the keys. A token's log-decay is in E, in R, B and K from that token on, and in A after it.
 template <class O>
 __device__ void along_keys(BackwardTiles<O>& tiles) {
+  tiles.m[warp()].set(0, 0, cast<O>(masked_product(tiles.values, warp())));
   Floats d[4] = {};
   Floats through_e{};
 #pragma unroll
   for (int part = 0; part < kParts; ++part) {
-    const Fragment<O> s = tiles.s.right_transposed(part, warp());
-    const Fragment<O> z = tiles.z.right_transposed(part, warp());
+    const Fragment<O> s = tiles.s[part].right_transposed(0, warp());
+    const Fragment<O> z = tiles.z[part].right_transposed(0, warp());
     add_product(through_e, z, s);
 #pragma unroll
     for (int i = 0; i < 4; ++i) add_product(d[i], tiles.values[i].part(0, part), i < kB ? s : z);
   }
-  Floats own[4];
+  const auto times_own = [&](int which) {
+    Floats products = widen(tiles.keys[which].part(0, warp()));
 #pragma unroll
-  for (int i = 0; i < 4; ++i) own[i] = widen(tiles.keys[i].part(0, warp()));
+    for (int e = 0; e < kPack; ++e) products[e] *= d[which][e];
+    return products;
+  };
+  const Floats of_b = times_own(kB);
+  const Floats of_k = times_own(kK);
 #pragma unroll
-  for (int e = 0; e < kPack; ++e) {
-    through_e[e] =
-        (fragment_row(e) == fragment_col(e) ? through_e[e] : 0) + own[kB][e] * d[kB][e] + own[kK][e] * d[kK][e];
-  }
+  for (int e = 0; e < kPack; ++e) through_e[e] = (under_diagonal(e) == 0 ? through_e[e] : 0) + of_b[e] + of_k[e];
+  __syncthreads();
+  Fragment<O> keys[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) keys[i] = tiles.keys[i].right_transposed(0, warp());
 #pragma unroll
   for (int which = 0; which < 4; ++which) {
     const int left = which / 2;
     const int right = 2 + which % 2;
-    add_product(d[left], tiles.d[which].part(0, 0), tiles.keys[right].right_transposed(0, warp()));
-    add_product(d[right], tiles.d[which].transposed(0, 0), tiles.keys[left].right_transposed(0, warp()));
+    add_product(d[left], tiles.m[which].part(0, 0), keys[right]);
+    add_product(d[right], tiles.m[which].transposed(0, 0), keys[left]);
   }
-  Floats through_l;
-#pragma unroll
-  for (int e = 0; e < kPack; ++e) {
-    through_l[e] = own[kA][e] * d[kA][e] + own[kR][e] * d[kR][e] - own[kB][e] * d[kB][e] - own[kK][e] * d[kK][e];
-  }
-  Floats d_log_decay = sums_from_below(through_l, through_e);
-#pragma unroll
-  for (int e = 0; e < kPack; ++e) d_log_decay[e] -= own[kA][e] * d[kA][e];
-  tiles.d_log_decay.set(0, warp(), cast<O>(d_log_decay));
+  const Floats through[] = {times_own(kA), times_own(kR), times_own(kB), times_own(kK)};
   __syncwarp();
 #pragma unroll
   for (int i = 0; i < 4; ++i) tiles.keys[i].set(0, warp(), cast<O>(d[i]));
+  Floats through_l;
+#pragma unroll
+  for (int e = 0; e < kPack; ++e) through_l[e] = through[kA][e] + through[kR][e] - through[kB][e] - through[kK][e];
+  Floats d_log_decay = sums_from_below(through_l, through_e);
+#pragma unroll
+  for (int e = 0; e < kPack; ++e) d_log_decay[e] -= through[kA][e];
+  tiles.values[kX].set(0, warp(), cast<O>(d_log_decay));
 }
+
+// Takes what those two have left back to the inputs. Making the token again is cheaper than the registers to hold it.
+template <class T>
+__device__ void through_gates(GradientPlace<T>& at, const BackwardTiles<OperandOf<T>>& tiles, const Pack<T>& d_out) {
+  const float4 low = tiles.l[0][threadIdx.x];
+  const float4 high = tiles.l[1][threadIdx.x];
+  const Channels<T> l{{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+  const Token<Math<T>> token(at);
+  const Channels<T> grown = exp_of(l, -1);
+  token.backward(
+      at,
+      {get<T>(tiles.keys[kR]) * exp_of(l), get<T>(tiles.values[kX]), get<T>(tiles.keys[kK]) * grown, get<T>(tiles.d_v),
+       get<T>(tiles.keys[kA]) * exp_of(l - token.step.log_decay), get<T>(tiles.keys[kB]) * grown},
+      channels_of<T>(d_out));
+}
+
+// Adds up the block's sums for the vectors, through `spare`.
+template <class T>
+__device__ void leave_sums(const VectorSums<T>& sums, float* partials, float (&spare)[kParts][kHead]) {
+#pragma unroll
+  for (int i = 0; i < kVectors; ++i) {
+    const auto of_warp = Channels<T>::from([&](int j) { return warp_reduce(sums[i].at[j], kWarp, kSharers); });
+    __syncthreads();
+    if (lane() < kSharers) write_pack(&spare[warp()][own_channel()], packed<float>(of_warp));
+    __syncthreads();
+    if (threadIdx.x >= kHead) continue;
+    float sum = 0;
+    for (const auto& of_each : spare) sum += of_each[threadIdx.x];
+    partials[(int64_t{i} * gridDim.x + blockIdx.x) * kHead + threadIdx.x] = sum;
+  }
+}
+
+template <class T>
+struct BackwardSpace : BackwardTiles<OperandOf<T>> {
+  Lookahead<T, kInputs> inputs;
+  Lookahead<T, 3> results;  // d_out, y and the residual
+  Lookahead<OperandOf<T>, kParts> state;
+};
 
 template <class T, int kCount>
 __device__ void request_results(const Task<T>& task, Lookahead<T, kCount>& results, const T* d_out, int chunk) {
@@ -183,44 +206,35 @@ __device__ void request_chunk(const Task<T>& task, const Gradients<T>& gradients
 
 template <class T>
 __device__ void run_chunk_back(const Task<T>& task, const Gradients<T>& gradients, BackwardSpace<T>& tiles, int chunk,
-                               State& g, Channels<T> (&sums)[kVectors]) {
+                               State& g, VectorSums<T>& sums) {
   using O = OperandOf<T>;
-  GradientPlace<T> at{{task, tiles, tiles.inputs, chunk}, gradients, sums, tiles.results};
+  GradientPlace<T> at{{task, tiles, tiles.inputs, chunk}, gradients, sums};
   const Pack<T> d_out = tiles.results.take(0, gradients.d_out + at.offset, at.present);
   const Pack<T> y = tiles.results.take(1, task.p.read_out + at.offset, at.present);
   Fragment<O> s[kParts];
 #pragma unroll
   for (int part = 0; part < kParts; ++part) s[part] = tiles.state.take(part, task.kept_state(chunk, part), true);
-#pragma unroll
-  for (int part = 0; part < kParts; ++part) tiles.s.set(warp(), part, s[part]);
+  put_state(tiles.s, s);
   request_chunk(task, gradients, tiles, chunk - 1);
   tiles.results.request(2, gradients.residual + at.offset, at.has_residual());
   const Token<Math<T>> token(at);
-  put(tiles.values[kV], token.step.v);
-  put(tiles.values[kDY], token.output_backward(at, channels_of<T>(y), channels_of<T>(d_out)));
-  const Channels<T> l = stage_keys(token.step, at.present, tiles);
+  stage_panels(token.step, token.output_backward(at, channels_of<T>(y), channels_of<T>(d_out)), at.present, tiles);
   __syncthreads();
 
   stage_triangles(tiles, chunk);
   Fragment<O> z[kParts];
-  decay(tiles, g, z);
-#pragma unroll
-  for (int part = 0; part < kParts; ++part) tiles.z.set(warp(), part, z[part]);
+  decay(tiles, g);
+  round_state(g, z);
+  put_state(tiles.z, z);
   __syncthreads();
   along_values(tiles, g, z);
-  __syncthreads();
-  tiles.d[warp()].set(0, 0, cast<O>(masked_product(tiles.values, warp())));
   __syncthreads();
   along_keys(tiles);
   __syncthreads();
 
-  const Token<Math<T>> again(at);  // cheaper than the registers that would have held it
-  const Channels<T> grown = exp_of(l, -1);
-  again.backward(
-      at,
-      {get<T>(tiles.keys[kR]) * exp_of(l), get<T>(tiles.d_log_decay), get<T>(tiles.keys[kK]) * grown, get<T>(tiles.d_v),
-       get<T>(tiles.keys[kA]) * exp_of(l - again.step.log_decay), get<T>(tiles.keys[kB]) * grown},
-      channels_of<T>(d_out));
+  tiles.results.await();
+  at.residual = tiles.results.take(2, gradients.residual + at.offset, at.has_residual());
+  through_gates(at, tiles, d_out);
 }
 
 template <class T>
@@ -231,23 +245,11 @@ __global__ void __launch_bounds__(kThreads, 2)
   request_chunk(task, gradients, tiles, task.end_chunk - 1);
   stage_vectors(task, tiles);
   State g = {};
-  Channels<T> sums[kVectors] = {};
-  for (int after = task.segment.count - 1 - task.segment.index; after > 0; --after)
-    cross_segment(g, p, task.index + after * p.heads, true);
+  VectorSums<T> sums = {};
+  cross_segments<Way::back>(task, tiles, g);
   for (int chunk = task.end_chunk - 1; chunk >= task.first_chunk; --chunk)
     run_chunk_back(task, gradients, tiles, chunk, g, sums);
-
-#pragma unroll
-  for (int i = 0; i < kVectors; ++i) {
-    const auto of_warp = Channels<T>::from([&](int j) { return warp_reduce(sums[i].at[j], kWarp, kSharers); });
-    __syncthreads();
-    if (lane() < kSharers) write_pack(&tiles.warp_decay[warp()][own_channel()], packed<float>(of_warp));
-    __syncthreads();
-    if (threadIdx.x >= kHead) continue;
-    float sum = 0;
-    for (const auto& of_each : tiles.warp_decay) sum += of_each[threadIdx.x];
-    gradients.partials[(int64_t{i} * gridDim.x + blockIdx.x) * kHead + threadIdx.x] = sum;
-  }
+  leave_sums(sums, gradients.partials, tiles.warp_decay);
 }
 
 template <class T>
@@ -290,12 +292,13 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
     __syncthreads();
     stage_triangles(tiles, chunk);
     Fragment<O> z[kParts];
-    decay(tiles, g, z);
+    decay(tiles, g);
+    round_state(g, z);
     __syncthreads();
     const Fragment<O> d_y = tiles.d_y.transposed(0, warp());
-    retreat(tiles, g, d_y, removal_gradient(tiles, z, d_y));
+    add_chunk<Way::back>(tiles, g, d_y, removed_values<Way::back>(tiles, z, d_y));
   }
-  for_each_element(g, [&](float& value, int i, int j) { p.sources[task.index][i][j] = value; });
+  leave_source(task, g);
 }
 
 void backward(const Wkv7Backward& op, Context& context) {

@@ -7,23 +7,14 @@ namespace lmsmith::cuda {
 namespace chunked {
 namespace {
 
+using Square = float[kHead][kHead];
+
 template <class T>
 struct ForwardTiles : ChunkTiles<OperandOf<T>> {
   Panel<OperandOf<T>> v;
   Panel<float> y;
   Lookahead<T, kInputs> inputs;
 };
-
-// The state after a chunk.
-template <class O>
-__device__ void advance(const ChunkTiles<O>& tiles, State& state, const Fragment<O>& v, const Fragment<O>& u) {
-#pragma unroll
-  for (int part = 0; part < kParts; ++part) {
-    add_product(state[part], v, tiles.keys[kK].right_transposed(0, part));
-    add_product(state[part], u, tiles.keys[kB].right_transposed(0, part));
-  }
-  for_each_element(state, [&](float& value, int, int j) { value *= tiles.e[j]; });
-}
 
 template <class T>
 __device__ void stage_chunk(const Step<Math<T>>& step, bool present, ForwardTiles<T>& tiles, int chunk) {
@@ -32,6 +23,14 @@ __device__ void stage_chunk(const Step<Math<T>>& step, bool present, ForwardTile
   __syncthreads();
   stage_triangles(tiles, chunk);
 }
+
+// The state does not depend on the receptance, which would take registers that a summary lacks.
+template <class T>
+struct UnreadPlace : Place<T> {
+  __device__ Channels<T> input(Input which) const {
+    return which == kReceptance ? Channels<T>::all(0) : Place<T>::input(which);
+  }
+};
 
 // Sums up a segment: P is the state that it makes of the identity with no values, and Q the one that it makes of zeros.
 template <class T>
@@ -50,14 +49,15 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
   State source = {};
   for_each_element(transition, [&](float& value, int i, int j) { value = i == j ? 1 : 0; });
   for (int chunk = task.first_chunk; chunk < task.end_chunk; ++chunk) {
-    const Place<T> at(task, tiles, tiles.inputs, chunk);
+    const UnreadPlace<T> at{{task, tiles, tiles.inputs, chunk}};
     if (chunk + 1 < task.end_chunk) request_inputs(task, tiles.inputs, chunk + 1, kReceptance, kGate);
     stage_chunk(Token<Math<T>>(at).step, at.present, tiles, chunk);
     __syncthreads();
     const auto run = [&](State& state, const Fragment<O>& v) {
       Fragment<O> s[kParts];
       round_state(state, s);
-      advance(tiles, state, v, removed_values(tiles, s, v));
+      add_chunk<Way::forward>(tiles, state, v, removed_values<Way::forward>(tiles, s, v));
+      decay(tiles, state);
     };
     run(transition, cast<O>(Floats{}));
     run(source, tiles.v.transposed(0, warp()));
@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
   for_each_element(transition, [&](float& value, int i, int j) {
     p.transitions[task.index][i * kHead + j] = static_cast<O>(value);
   });
-  for_each_element(source, [&](float& value, int i, int j) { p.sources[task.index][i][j] = value; });
+  leave_source(task, source);
 }
 
 template <class T>
@@ -85,14 +85,15 @@ __device__ void run_chunk(const Task<T>& task, ForwardTiles<T>& tiles, int chunk
   __syncthreads();
 
   const Fragment<O> v = tiles.v.transposed(0, warp());
-  const Fragment<O> u = removed_values(tiles, s, v);
+  const Fragment<O> u = removed_values<Way::forward>(tiles, s, v);
   Floats y{};
 #pragma unroll
   for (int part = 0; part < kParts; ++part) add_product(y, tiles.keys[kR].part(0, part), s[part]);
   add_product(y, tiles.m[kRK].part(0, 0), v);
   add_product(y, tiles.m[kRB].part(0, 0), u);
   tiles.y.set(0, warp(), y);
-  advance(tiles, state, v, u);
+  add_chunk<Way::forward>(tiles, state, v, u);
+  decay(tiles, state);
   __syncthreads();
 
   const Channels<T> read_out = get<T>(tiles.y);
@@ -115,8 +116,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
       slot_states == nullptr ? nullptr : slot_states + int64_t{slots.ids[sequence]} * p.heads + task.index % p.heads;
   if (carried != nullptr && slots.start(sequence) > 0)
     for_each_element(state, [&](float& value, int i, int j) { value = (*carried)[i][j]; });
-  for (int before = task.segment.index; before > 0; --before)
-    cross_segment(state, p, task.index - before * p.heads, false);
+  cross_segments<Way::forward>(task, tiles, state);
   for (int chunk = task.first_chunk; chunk < task.end_chunk; ++chunk) run_chunk(task, tiles, chunk, state, out);
   if (carried != nullptr) for_each_element(state, [&](float& value, int i, int j) { (*carried)[i][j] = value; });
 }

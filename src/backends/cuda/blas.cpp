@@ -22,10 +22,8 @@ cudaDataType_t library_type(DType dtype) {
   switch (dtype) {
     case DType::bf16: return CUDA_R_16BF;
     case DType::f16: return CUDA_R_16F;
-#if CUDART_VERSION >= 11080
     case DType::e4m3: return CUDA_R_8F_E4M3;
     case DType::e5m2: return CUDA_R_8F_E5M2;
-#endif
     default: return CUDA_R_32F;
   }
 }
@@ -78,12 +76,10 @@ class Blas::Plan {
     set(CUBLASLT_MATMUL_DESC_TRANSA, op.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(CUBLASLT_MATMUL_DESC_TRANSB, op.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N);
     if (op.bias) set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
-#if CUDART_VERSION >= 11080
     // The tensor cores' own sums keep about 14 bits, which is too few only for the long sums over tokens or ids.
     if (op.a_scale)
       set(CUBLASLT_MATMUL_DESC_FAST_ACCUM,
           static_cast<int8_t>(op.out.dtype != DType::f32 && op.k() <= kLongestFastFp8Sum));
-#endif
     point_at(op);
     find_candidates(op, workspace);
   }
@@ -130,10 +126,8 @@ class Blas::Plan {
 
   void point_at(const Matmul& op) {
     if (op.bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, op.bias.data());
-#if CUDART_VERSION >= 11080
     if (op.b_scale) set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, op.b_scale.data());
     if (op.a_scale) set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, op.a_scale.data());
-#endif
   }
 
   void find_candidates(const Matmul& op, const Tensor& workspace) {

@@ -19,7 +19,7 @@ endfunction()
 
 expect_native(cuda_13 70 "" ".*sm_70.*needs CUDA 12")
 expect_native(cuda_13 "61;89" 89 ".*sm_61.*needs CUDA 12")
-expect_native(cuda_12 37 "" ".*needs CUDA 11")
+expect_native(cuda_12 37 "" ".*needs CUDA 11.8")
 expect_native(cuda_12 70 70 "")
 expect_native(cuda_12 120 90-virtual "")
 expect_native(cuda_13 "" 90 "")

@@ -4,6 +4,7 @@
 // lane stores its own values and later loads them again, with no rearranging. For SwiGLU there are two for each result:
 // by the gate, and by its partner. GELU's takes a byte.
 // Floor   65,536 x 768 x 3,072: 0.44 ms at 700 TFLOP/s in bf16, and in FP8 0.22 ms for the 0.66 GB that it moves.
+#include "backends/cuda/hopper/byte_levels.cuh"
 #include "backends/cuda/hopper/gemm.cuh"
 #include "backends/cuda/hopper/kernels.h"
 #include "backends/cuda/kernels/activation.cuh"
@@ -18,19 +19,6 @@ struct ActivationArguments {
   uint4* derivatives;  // null where nothing runs backward
   float* partials;     // of the column sums: a row for every 32
 };
-
-// Adding this to a small number rounds it, and leaves it in the sum's lowest byte.
-constexpr float kToLowestByte = 0x1.8p23F;
-
-__device__ inline uint32_t lowest_bytes(float a, float b, float c, float d) {
-  return __byte_perm(__byte_perm(__float_as_uint(a), __float_as_uint(b), 0x40),
-                     __byte_perm(__float_as_uint(c), __float_as_uint(d), 0x40), 0x5410);
-}
-
-// 256 + byte / 128, in one instruction.
-__device__ inline float biased_byte(uint32_t word, int index) {
-  return __uint_as_float(__byte_perm(word, 0x43800000, 0x7604 + index * 16));
-}
 
 // GELU's derivative lies within -0.13 and 1.13. The levels of its byte are about as close as bf16's are
 // near 1, and have 0 and 1 among them.

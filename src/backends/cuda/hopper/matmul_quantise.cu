@@ -4,6 +4,7 @@
 // in norms.cu. These maxima stay in memory as the scales of the derivative, which takes a byte. The two products' tiles
 // match, so each lane later loads the very bytes that it stored.
 // Floor   65,536 x 512 x 2,048: 0.17 ms either way, at 800 TFLOP/s or for the 0.47 GB that it moves.
+#include "backends/cuda/hopper/byte_levels.cuh"
 #include "backends/cuda/hopper/gemm.cuh"
 #include "backends/cuda/rwkv/rwkv.h"
 #include "ops/ternary.h"

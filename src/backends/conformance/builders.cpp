@@ -332,7 +332,7 @@ Case quantising_product(int64_t rows, int64_t width, int64_t hidden) {
     const Tensor rounded = quantise_rows(t, activate(t, Activation::relu2, linear(t, x, t.weight(hidden, width))));
     t.output(linear(t, rounded, t.weight(width, hidden)));
   };
-  return {.name = fmt::format("quantise relu2 {}x{} via {}", rows, width, hidden),
+  return {.name = fmt::format("quantise relu2 {}x{} via {}, stepwise", rows, width, hidden),
           .length = rows,
           .record = record,
           .only_bf16 = true};

@@ -327,7 +327,8 @@ class BackwardEpilogue {
 
 template <Activation kKind>
 void launch_for(const Matmul& op, const Context& context, const ActivationArguments& arguments) {
-  using Fp8Forward = std::conditional_t<kKind == Activation::gelu, Fp8GeluEpilogue, ForwardEpilogue<kKind, DType::e4m3>>;
+  using Fp8Forward =
+      std::conditional_t<kKind == Activation::gelu, Fp8GeluEpilogue, ForwardEpilogue<kKind, DType::e4m3>>;
   auto* launcher = op.activates() ? launch_gemm<Inputs::bf16, ForwardEpilogue<kKind, DType::bf16>>
                                   : launch_gemm<Inputs::bf16_by_row, BackwardEpilogue<kKind, DType::bf16>>;
   if (op.a.dtype == DType::e4m3) launcher = launch_gemm<Inputs::e4m3, Fp8Forward>;

@@ -118,7 +118,8 @@ class ExponentialEpilogue {
 
   // Few subtiles hold padding or a target, and only those need each column looked at.
   template <bool kCareful>
-  __device__ void exponentiate(const WarpPlace& place, const Accumulators& logits, int subtile, Chunk* chunks, float (&sums)[4]) {
+  __device__ void exponentiate(const WarpPlace& place, const Accumulators& logits, int subtile, Chunk* chunks,
+                               float (&sums)[4]) {
     const int first = place.col + Fragments<kDealt>::col(0);
     float of_target[4] = {-1, -1, -1, -1};
 #pragma unroll

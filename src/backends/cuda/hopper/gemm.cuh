@@ -144,9 +144,9 @@ class Biases {
 
 LMSMITH_HOST_DEVICE constexpr int stage_depth(Inputs inputs) { return inputs >= Inputs::e4m3 ? 128 : 64; }
 
-#define LMSMITH_WGMMA_192(types, flags)                                                                           \
+#define LMSMITH_WGMMA_192(types, flags)                                                                          \
   asm volatile("wgmma.mma_async.sync.aligned.m64n192" types " {" LMSMITH_NAMES_96 "}, %96, %97, %98, " flags ";" \
-               : LMSMITH_SUMS_32(sums, 0), LMSMITH_SUMS_32(sums, 32), LMSMITH_SUMS_32(sums, 64)                   \
+               : LMSMITH_SUMS_32(sums, 0), LMSMITH_SUMS_32(sums, 32), LMSMITH_SUMS_32(sums, 64)                  \
                : "l"(a), "l"(b), "n"(kAdds ? 1 : 0))
 
 template <Inputs kInputs, bool kAdds = true>

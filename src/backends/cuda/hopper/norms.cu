@@ -101,9 +101,7 @@ class Subtiles {
   }
 
   // Eight columns, as the accumulators hold them: a pair of each quarter of the rows.
-  __device__ void get(uint32_t (&pairs)[4], int turn, int group) const {
-    load_matrices(pairs, group_at(turn, group));
-  }
+  __device__ void get(uint32_t (&pairs)[4], int turn, int group) const { load_matrices(pairs, group_at(turn, group)); }
   __device__ void put(const uint32_t (&pairs)[4], int turn, int group) const {
     store_matrices(group_at(turn, group), pairs);
   }
@@ -114,7 +112,9 @@ class Subtiles {
   }
 
  private:
-  __device__ uint32_t group_at(int turn, int group) const { return (by_group_ ^ group * 16) + turn % 2 * kSubtileBytes; }
+  __device__ uint32_t group_at(int turn, int group) const {
+    return (by_group_ ^ group * 16) + turn % 2 * kSubtileBytes;
+  }
   __device__ uint32_t row_at(int turn, int i) const {
     return (by_row_ ^ i * 16) + i * kSwizzleBytes + turn % 2 * kSubtileBytes;
   }

@@ -204,7 +204,7 @@ class Fp8GeluEpilogue {
   __device__ static __half2 both(float value) { return __float2half2_rn(value); }
 
   // The derivatives' levels are the low bytes of their halves.
-  __device__ void activate(__half2 z, uint16_t& results, uint32_t& levels) {
+  __device__ void activate(const __half2& z, uint16_t& results, uint32_t& levels) {
     constexpr float kLinear = 0.7978845608028654F * kReach;
     constexpr float kCubic = 0.044715F * kLinear * kReach * kReach;
     const __half2 square = __hmul2_sat(z, z);

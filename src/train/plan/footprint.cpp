@@ -11,10 +11,19 @@ namespace {
 
 constexpr int64_t kGraphBytesAnOp = 4096;
 
-int64_t graph_bytes(const Program& program) {
-  int64_t ops = 0;
-  for (const Routine& routine : program.routines) ops += std::ssize(routine.ops);
-  return ops * kGraphBytesAnOp;
+// Column sums run on a branch of the graph, and the driver's memory grows with the forks of the largest one.
+constexpr int64_t kGraphBytesAFork = 256 * kKiB;
+
+bool sums_columns(const Op& op) {
+  return std::ranges::any_of(op.outputs(), [](const Tensor& t) { return t.dtype == DType::f32 && t.rows == 1; });
+}
+
+int64_t graph_bytes(const StepProgram& step) {
+  int64_t ops = 0, forks = 0;
+  for (const Routine& routine : step.program.routines) ops += std::ssize(routine.ops);
+  for (const PassRoutine& pass : step.layout.routines.passes)
+    forks = std::max<int64_t>(forks, std::ranges::count_if(step.program.routines[pass.routine].ops, sums_columns));
+  return ops * kGraphBytesAnOp + forks * kGraphBytesAFork;
 }
 
 // Loading and saving hold one parameter at a time on the host, in fp32.
@@ -27,7 +36,7 @@ int64_t staging_bytes(const StepProgram& step) {
 }  // namespace
 
 int64_t peak_bytes(const StepProgram& step, const Budget& budget) {
-  if (budget.gpu) return budget.reserve + graph_bytes(step.program) + step.memory.device_bytes;
+  if (budget.gpu) return budget.reserve + graph_bytes(step) + step.memory.device_bytes;
   return budget.reserve + step.memory.device_bytes + step.memory.host_bytes + staging_bytes(step);
 }
 

@@ -135,6 +135,7 @@ def test_ctrl_c_and_a_hook_save_a_run_that_resumes_to_the_same_bits(lmsmith):
         if metrics.step == 5:
             threading.Timer(0.001, os.kill, (os.getpid(), signal.SIGINT)).start()
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
     assert train("parts", lambda metrics: metrics.step < 2).step == 2
     with pytest.raises(ZeroDivisionError):
         train("parts", lambda metrics: 1 / (4 - metrics.step))

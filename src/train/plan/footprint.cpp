@@ -12,7 +12,7 @@ namespace {
 constexpr int64_t kGraphBytesAnOp = 4096;
 
 // Column sums run on a branch of the graph, and the driver's memory grows with the forks of the largest one.
-constexpr int64_t kGraphBytesAFork = 256 * kKiB;
+constexpr int64_t kGraphBytesAFork = 192 * kKiB;
 
 bool sums_columns(const Op& op) {
   return std::ranges::any_of(op.outputs(), [](const Tensor& t) { return t.dtype == DType::f32 && t.rows == 1; });

@@ -3,8 +3,8 @@
 
 #include <string>
 
-#include "ir/op.h"
 #include "ir/precision.h"
+#include "ir/program.h"
 
 namespace lmsmith {
 
@@ -18,6 +18,8 @@ class Target {
   // The fastest GEMMs need the rows of a pass to be a multiple of this.
   virtual int64_t row_multiple() const { return 1; }
   virtual int64_t scratch_bytes(const Op& /*op*/) const { return 0; }
+  // What the driver takes for the routines themselves, beside their buffers.
+  virtual int64_t graph_bytes(const Program& /*program*/) const { return 0; }
   // Why a training op gets a kernel far from the device's best, as a clause for the user; empty if it does not.
   virtual std::string why_slow(const Op& /*op*/, Precision /*precision*/) const { return {}; }
 };

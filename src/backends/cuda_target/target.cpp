@@ -65,6 +65,12 @@ void take_scratch(ScratchArena& arena, const Abilities& abilities, const Op& any
   take_decoding_scratch(arena, abilities, any);
 }
 
+// Whether an op ends on the graph's branch (cuda/capture.h), as each does that adds up column sums from its scratch.
+bool forks(const Op& op) {
+  const auto is_sums = [](const Tensor& t) { return t.dtype == DType::f32 && t.rows == 1 && t.cols > 1; };
+  return op.as<EmbedBackward>() != nullptr || (op.scratch && std::ranges::any_of(op.outputs(), is_sums));
+}
+
 // TMA wants rows that start on 16 bytes.
 bool has_aligned_rows(const Tensor& matrix) {
   return matrix.offset % 16 == 0 && matrix.cols * size_of(matrix.dtype) % 16 == 0;
@@ -256,6 +262,18 @@ int64_t CudaTarget::scratch_bytes(const Op& op) const {
   ScratchArena arena;
   take_scratch(arena, abilities_, op);
   return arena.used();
+}
+
+// Measured on Hopper: the driver's memory grows with the ops of all graphs, and with the forks of the largest.
+int64_t CudaTarget::graph_bytes(const Program& program) const {
+  constexpr int64_t kBytesAnOp = 4 * kKiB;
+  constexpr int64_t kBytesAFork = 192 * kKiB;
+  int64_t ops = 0, most_forks = 0;
+  for (const Routine& routine : program.routines) {
+    ops += std::ssize(routine.ops);
+    most_forks = std::max<int64_t>(most_forks, std::ranges::count_if(routine.ops, forks));
+  }
+  return ops * kBytesAnOp + most_forks * kBytesAFork;
 }
 
 }  // namespace lmsmith::cuda

@@ -26,6 +26,7 @@ class CudaTarget final : public Target {
   bool offers(const Op& fused) const override;
   int64_t row_multiple() const override;
   int64_t scratch_bytes(const Op& op) const override;
+  int64_t graph_bytes(const Program& program) const override;
   std::string why_slow(const Op& any, Precision precision) const override;
 
  private:

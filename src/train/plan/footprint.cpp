@@ -9,23 +9,6 @@
 namespace lmsmith {
 namespace {
 
-constexpr int64_t kGraphBytesAnOp = 4096;
-
-// Column sums run on a branch of the graph, and the driver's memory grows with the forks of the largest one.
-constexpr int64_t kGraphBytesAFork = 192 * kKiB;
-
-bool sums_columns(const Op& op) {
-  return std::ranges::any_of(op.outputs(), [](const Tensor& t) { return t.dtype == DType::f32 && t.rows == 1; });
-}
-
-int64_t graph_bytes(const StepProgram& step) {
-  int64_t ops = 0, forks = 0;
-  for (const Routine& routine : step.program.routines) ops += std::ssize(routine.ops);
-  for (const PassRoutine& pass : step.layout.routines.passes)
-    forks = std::max<int64_t>(forks, std::ranges::count_if(step.program.routines[pass.routine].ops, sums_columns));
-  return ops * kGraphBytesAnOp + forks * kGraphBytesAFork;
-}
-
 // Loading and saving hold one parameter at a time on the host, in fp32.
 int64_t staging_bytes(const StepProgram& step) {
   int64_t largest = 0;
@@ -36,7 +19,7 @@ int64_t staging_bytes(const StepProgram& step) {
 }  // namespace
 
 int64_t peak_bytes(const StepProgram& step, const Budget& budget) {
-  if (budget.gpu) return budget.reserve + graph_bytes(step) + step.memory.device_bytes;
+  if (budget.gpu) return budget.reserve + step.graph_bytes + step.memory.device_bytes;
   return budget.reserve + step.memory.device_bytes + step.memory.host_bytes + staging_bytes(step);
 }
 

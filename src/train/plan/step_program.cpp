@@ -215,6 +215,7 @@ StepProgram build_step_program(const StepConfig& config, const Strategy& strateg
   if (config.sharing.zero < 3) copy_trained_rows(program.routines[layout.routines.update].ops, layout.parameters);
   offload(program, layout);
   step.memory = plan_memory(program, target);
+  step.graph_bytes = target.graph_bytes(program);
   return step;
 }
 

@@ -133,6 +133,7 @@ struct StepProgram {
   StepLayout layout;
   Program program;
   MemoryPlan memory;
+  int64_t graph_bytes = 0;
   std::set<std::string> slow_paths;  // why any of a micro-batch's ops get a kernel far from the best
 };
 

@@ -60,7 +60,9 @@ GraphInstance Capture::finish() {
   cudaGraphExec_t instance = nullptr;
   check(cudaGraphInstantiateWithFlags(&instance, captured, cudaGraphInstantiateFlagUseNodePriority),
         "instantiating a graph");
-  return GraphInstance(instance);
+  GraphInstance ready(instance);
+  check(cudaGraphUpload(instance, stream_), "instantiating a graph");
+  return ready;
 }
 
 void Capture::aside(const Context& context, Footprint footprint, const Launch& launch) {

@@ -27,13 +27,13 @@ class GraphRoutine final : public Runnable {
   void run() override {
     const Team::Wait wait = wait_in(context_);
     tune_once();
-    if (!options_.graph) return launch_all(nullptr);
-    if (!graph_) {
-      Capture capture(context_.stream, ops_);
-      launch_all(&capture);
-      graph_ = capture.finish();
-    }
-    check(cudaGraphLaunch(graph_.get(), context_.stream), "launching a graph");
+    if (graph_) return check(cudaGraphLaunch(graph_.get(), context_.stream), "launching a graph");
+    // The first run goes kernel by kernel, so that the GPU has work while the host makes the graph.
+    launch_all(nullptr);
+    if (!options_.graph) return;
+    Capture capture(context_.stream, ops_);
+    launch_all(&capture);
+    graph_ = capture.finish();
   }
 
   std::vector<double> run_timed() override {

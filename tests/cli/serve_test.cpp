@@ -14,6 +14,10 @@ class Serving : public Commands {
     std::string body;
   };
 
+  void SetUp() override {
+    if (LMSMITH_SERVES == 0) GTEST_SKIP() << "this build has no server, since it could not fetch cpp-httplib";
+  }
+
   // A recurrent model, so that a text can be too long to end by itself.
   void start(const std::string& flags = "") {
     train("run", "--model rwkv7 --opt adamw --width 64 --heads 1 --layers 1");

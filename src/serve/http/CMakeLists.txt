@@ -1,5 +1,6 @@
 # A component of its own, so that the library, which is slow to compile, is compiled once.
 include(Httplib)
+set_property(GLOBAL PROPERTY LMSMITH_HTTPLIB "${LMSMITH_HTTPLIB}") # for the tests
 if(LMSMITH_HTTPLIB)
   lmsmith_component(http USES platform SOURCES server.cpp)
   target_include_directories(lmsmith_http SYSTEM PRIVATE ${LMSMITH_HTTPLIB})

@@ -18,6 +18,9 @@ constexpr std::string_view kAllHere = "all here";
 constexpr double kPollSeconds = 0.02;
 constexpr double kConnectSeconds = 2;
 constexpr double kGreetingSeconds = 10;  // after which a caller that has said nothing is dropped
+constexpr double kRemovalSeconds = 2;
+
+void pause_to_poll() { std::this_thread::sleep_for(std::chrono::duration<double>(kPollSeconds)); }
 
 // Where rank 0 listens, and the key that, with the launcher's name for the job, keeps out the ranks of other jobs.
 struct Invitation {
@@ -138,7 +141,7 @@ class Guest {
       : read_(std::move(read)), place_(place), timeout_(timeout) {}
 
   Connections call(const std::string& where) {
-    for (; watch_.seconds() < timeout_; std::this_thread::sleep_for(std::chrono::duration<double>(kPollSeconds))) {
+    for (; watch_.seconds() < timeout_; pause_to_poll()) {
       const std::string text = read_();
       Line data = enter(text, false);
       Line watch = data.open() ? enter(text, true) : Line();
@@ -202,8 +205,12 @@ class Posting {
   Posting(const Posting&) = delete;
   Posting& operator=(const Posting&) = delete;
   ~Posting() {
-    std::error_code in_use;
-    for (const fs::path& path : made_) fs::remove(path, in_use);
+    // On Windows and NFS, a rank that is just reading the file keeps it, or its folder, from going.
+    const Stopwatch watch;
+    for (const fs::path& path : made_) {
+      std::error_code in_use;
+      while (!fs::remove(path, in_use) && in_use && watch.seconds() < kRemovalSeconds) pause_to_poll();
+    }
   }
 
  private:

@@ -6,6 +6,7 @@
 #endif
 
 #include <deque>
+#include <fstream>
 #include <future>
 
 #include "backends/reference/reference.h"
@@ -145,6 +146,21 @@ TEST(Rendezvous, TheLastWelcomeMayArriveAfterTheFileHasGone) {
   watch.send("welcome");
   watch.send("all here");
   EXPECT_EQ(guest.get().watch.size(), 1);
+}
+
+TEST(Rendezvous, LeavesNoFolderThoughTheFileIsBeingRead) {
+  const TempFolder folder;
+  auto host = std::async(std::launch::async, [&] { return meet_in(folder / "run", {.count = 2}, 60); });
+  const fs::path file = folder / "run" / kRendezvousName;
+  while (!fs::exists(file)) host.wait_for(std::chrono::milliseconds(10));
+  std::ifstream reader(file);
+  const fs::path kept_by_nfs = folder.write("run/.nfs0001", "");
+  meet_in(folder / "run", {.rank = 1, .count = 2}, 60);
+  host.wait_for(std::chrono::milliseconds(50));
+  reader.close();
+  fs::remove(kept_by_nfs);
+  EXPECT_EQ(host.get().data.size(), 1);
+  EXPECT_TRUE(fs::is_empty(folder.path()));
 }
 
 TEST(Rendezvous, NamesWhoIsMissing) {

@@ -188,20 +188,33 @@ TEST_F(Commands, OnePassOfOverTwoBillionLogitsMatchesFourOnCuda) {
   EXPECT_THAT(metric("one", "grad_norm"), testing::Pointwise(testing::DoubleNear(0.02), metric("four", "grad_norm")));
 }
 
+class BlocksSharingSums : public Commands {
+ protected:
+  void SetUp() override {
+    if (!has_gpu()) GTEST_SKIP() << "there is no GPU";
+  }
+
+  void expect_tf32s_steps_and_the_same_bits_twice(const std::string& shape) {
+    folder_.write("long.txt", made_up_text(60000));
+    const std::string flags = fmt::format("--data long.txt --device cuda --layers 2 {} --steps 3 --precision ", shape);
+    train("wanted", flags + "tf32");
+    train("first", flags + "bf16");
+    train("second", flags + "bf16");
+    expect_same_bits("second", "first", 3);
+    expect_close("first", "wanted", 5e-3);
+    const std::vector<double> norms = metric("wanted", "grad_norm");
+    EXPECT_THAT(metric("first", "grad_norm"), testing::Pointwise(testing::DoubleNear(0.01 * norms.at(0)), norms));
+  }
+};
+
 // Many blocks add to each query's gradient here, and every one of them takes many jobs.
-TEST_F(Commands, LongAttentionFollowsTf32AndRepeatsBitForBitOnCuda) {
-  if (!has_gpu()) GTEST_SKIP() << "there is no GPU";
-  folder_.write("long.txt", made_up_text(60000));
-  const std::string flags =
-      "--data long.txt --device cuda --model llama --layers 2 --width 256 --heads 4 --kv-heads 2 --seq 2112 --batch 24 "
-      "--steps 3 --precision ";
-  train("wanted", flags + "tf32");
-  train("first", flags + "bf16");
-  train("second", flags + "bf16");
-  expect_same_bits("second", "first", 3);
-  expect_close("first", "wanted", 5e-3);
-  const std::vector<double> norms = metric("wanted", "grad_norm");
-  EXPECT_THAT(metric("first", "grad_norm"), testing::Pointwise(testing::DoubleNear(0.01 * norms.at(0)), norms));
+TEST_F(BlocksSharingSums, OfLongAttentionOnCuda) {
+  expect_tf32s_steps_and_the_same_bits_twice("--model llama --width 256 --heads 4 --kv-heads 2 --seq 2112 --batch 24");
+}
+
+// On Hopper, the norms are in GEMMs whose clusters take each column in turn.
+TEST_F(BlocksSharingSums, OfWideNormsOnCuda) {
+  expect_tf32s_steps_and_the_same_bits_twice("--model gpt2 --width 1600 --heads 25 --seq 1024 --batch 14 --lr 1e-5");
 }
 
 TEST_F(Commands, OneWindowOfDataRepeatsAndIsNeverPadded) {

@@ -42,6 +42,7 @@ std::vector<Case> make_cases() {
       for_gpu(normalisation(true, true, 9000, 136)),
       for_gpu(norm_between_products(true, 12064, 768)),  // a consumer has two tiles, and the last is one warp's
       for_gpu(norm_between_products(true, 288, 6400)),   // one set of peers, whose last tile has one subtile
+      for_gpu(norm_between_products(true, 5408, 1600)),  // peers take such a tile in turn, and add to the same sums
       for_gpu(norm_between_products(false, 16800, 384)),
       for_gpu(norm_between_products(false, 5632, 1088)),  // more than four peers, and a tile that is not whole
 

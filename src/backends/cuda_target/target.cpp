@@ -117,9 +117,11 @@ bool hopper_takes_norm(const Abilities& abilities, const Matmul& op, bool backwa
   if (backward == (op.transpose_b && op.a.dtype != DType::e5m2)) return false;
   const int64_t wave = 256 * peer_sets(abilities, op.n());
   if (op.m() % kHopperWarpRows != 0 || op.n() % 64 != 0 || wave == 0 || op.m() <= wave) return false;
-  const int64_t covered = ceil_div(op.m(), wave) * abilities.multiprocessors * 128 * kHopperTileCols;
-  // Measured on an H100: what fusing saves an element, in terms of the product's sum.
-  const int64_t saved = (backward ? 600 : 240) * (is_fp8(op.a.dtype) ? 3 : 1);
+  const int64_t spared = ends_in_narrow_tile(op) ? wave * kHopperTileCols / 2 : 0;
+  const int64_t covered = ceil_div(op.m(), wave) * (abilities.multiprocessors * 128 * kHopperTileCols - spared);
+  // Measured on Hopper: what fusing saves an element, in terms of the product's sum. Going forward it is less, unless
+  // the library's tiles fit the width badly too.
+  const int64_t saved = (backward || op.n() % 128 != 0 ? 600 : 240) * (is_fp8(op.a.dtype) ? 3 : 1);
   return (covered - op.out.size()) * op.k() <= saved * op.out.size();
 }
 

@@ -36,6 +36,8 @@ constexpr int kGemmSharedBytes = 1024 + Stages::kBytes + 2 * kStagingBytes + Sta
 enum class TileOrder : uint8_t {
   in_bands,  // down a band of rows and then across, so that the band stays in the cache
   by_rows,   // the tiles of the same rows are computed at the same time, and so may wait for one another
+  // By rows, where a row's last tile is one subtile. It takes half as long, and so the clusters have it in turn.
+  by_rows_in_turn,
 };
 
 struct GemmShape {
@@ -49,12 +51,15 @@ struct GemmShape {
   LMSMITH_HOST_DEVICE int jobs() const { return pairs_down() * tiles_across(); }
 
   // The corner of this block's tile.
+  template <bool kInTurn>
   __device__ int2 corner(int job) const {
     const int top = job / (band * tiles_across()) * band;
     const int height = min(band, pairs_down() - top);
     const int within = job - top * tiles_across();
-    return {(2 * (top + within % height) + static_cast<int>(blockIdx.x % 2)) * kTileRows, within / height * kTileCols};
+    const int across = kInTurn ? (within + job / static_cast<int>(gridDim.x / 2)) % tiles_across() : within / height;
+    return {(2 * (top + within % height) + static_cast<int>(blockIdx.x % 2)) * kTileRows, across * kTileCols};
   }
+  __device__ bool is_narrow(int2 corner) const { return corner.y + kSubtileCols == n; }
 };
 
 struct FactorMaps {
@@ -65,6 +70,7 @@ struct FactorMaps {
 struct WarpPlace {
   const GemmShape& shape;
   int row, col;
+  bool in_turn;  // other clusters have these columns before and after
 };
 
 struct Accumulators {
@@ -144,36 +150,50 @@ class Biases {
 
 LMSMITH_HOST_DEVICE constexpr int stage_depth(Inputs inputs) { return inputs >= Inputs::e4m3 ? 128 : 64; }
 
-#define LMSMITH_WGMMA_192(types, flags)                                                                          \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n192" types " {" LMSMITH_NAMES_96 "}, %96, %97, %98, " flags ";" \
-               : LMSMITH_SUMS_32(sums, 0), LMSMITH_SUMS_32(sums, 32), LMSMITH_SUMS_32(sums, 64)                  \
-               : "l"(a), "l"(b), "n"(kAdds ? 1 : 0))
+#define LMSMITH_WGMMA_ROWS(instruction, ...) \
+  asm volatile("wgmma.mma_async.sync.aligned.m64" instruction ";" : __VA_ARGS__ : "l"(a), "l"(b), "n"(kAdds ? 1 : 0))
+#define LMSMITH_WGMMA_TILE(types, flags)                                                                        \
+  if constexpr (kNarrow) {                                                                                      \
+    LMSMITH_WGMMA_ROWS("n64" types " {" LMSMITH_NAMES_32 "}, %32, %33, %34, " flags, LMSMITH_SUMS_32(sums, 0)); \
+  } else {                                                                                                      \
+    LMSMITH_WGMMA_ROWS("n192" types " {" LMSMITH_NAMES_96 "}, %96, %97, %98, " flags, LMSMITH_SUMS_32(sums, 0), \
+                       LMSMITH_SUMS_32(sums, 32), LMSMITH_SUMS_32(sums, 64));                                   \
+  }
 
-template <Inputs kInputs, bool kAdds = true>
+// A narrow tile has only its first subtile.
+template <Inputs kInputs, bool kNarrow, bool kAdds = true>
 __device__ void wgmma(float (&sums)[96], uint64_t a, uint64_t b) {
-  if constexpr (kInputs == Inputs::bf16) LMSMITH_WGMMA_192("k16.f32.bf16.bf16", "1, 1, 0, 0");
-  if constexpr (kInputs == Inputs::bf16_by_row) LMSMITH_WGMMA_192("k16.f32.bf16.bf16", "1, 1, 0, 1");
-  if constexpr (kInputs == Inputs::e4m3) LMSMITH_WGMMA_192("k32.f32.e4m3.e4m3", "1, 1");
-  if constexpr (kInputs == Inputs::e5m2) LMSMITH_WGMMA_192("k32.f32.e5m2.e4m3", "1, 1");
+  if constexpr (kInputs == Inputs::bf16) {
+    LMSMITH_WGMMA_TILE("k16.f32.bf16.bf16", "1, 1, 0, 0")
+  } else if constexpr (kInputs == Inputs::bf16_by_row) {
+    LMSMITH_WGMMA_TILE("k16.f32.bf16.bf16", "1, 1, 0, 1")
+  } else if constexpr (kInputs == Inputs::e4m3) {
+    LMSMITH_WGMMA_TILE("k32.f32.e4m3.e4m3", "1, 1")
+  } else {
+    LMSMITH_WGMMA_TILE("k32.f32.e5m2.e4m3", "1, 1")
+  }
 }
 
-template <Inputs kInputs, bool kDealt, bool kGated>
+template <Inputs kInputs, bool kDealt, bool kGated, bool kInTurn>
 __device__ void produce(Stages pipeline, const FactorMaps& large, const FactorMaps& thin, const GemmShape& shape) {
   constexpr auto kLoad = kDealt ? tma_load_dealt : tma_load;
   constexpr auto kMulticast = kDealt ? tma_multicast_dealt : tma_multicast;
   const int half = static_cast<int>(blockIdx.x % 2);
   for (int job = static_cast<int>(blockIdx.x / 2); job < shape.jobs(); job += static_cast<int>(gridDim.x / 2)) {
-    const int2 corner = shape.corner(job);
+    const int2 corner = shape.corner<kInTurn>(job);
+    // Of a narrow tile's B, only the first box is loaded.
+    const bool narrow = kInTurn && shape.is_narrow(corner);
+    const int b_bytes = !narrow ? kTileBytesB : kTileBytesB / (kInputs == Inputs::bf16_by_row ? kSubtiles : 2);
 #pragma unroll 1
     for (int done = 0; done < shape.depth(stage_depth(kInputs)); done += stage_depth(kInputs), ++pipeline) {
       const auto& [a, b] = done < shape.k ? large : thin;
       const int k = done < shape.k ? done : (done - shape.k) / stage_depth(kInputs) * stage_depth(kInputs);
       const uint32_t b_tile = pipeline.stage() + kTileBytesA;
       pipeline.wait_empty();
-      pipeline.full().arrive_expecting(Stages::kStageBytes);
+      pipeline.full().arrive_expecting(kTileBytesA + b_bytes);
       kLoad(pipeline.stage(), a, k, corner.x, pipeline.full());
       if constexpr (kInputs == Inputs::bf16_by_row) {
-        for (int box = 0; box < kSubtiles; ++box) {
+        for (int box = 0; box < (narrow ? 1 : kSubtiles); ++box) {
           kMulticast(b_tile + (2 * box + half) * 32 * kSwizzleBytes, b, corner.y + box * kSubtileCols, k + 32 * half,
                      pipeline.full());
         }
@@ -182,7 +202,7 @@ __device__ void produce(Stages pipeline, const FactorMaps& large, const FactorMa
           kMulticast(b_tile + (2 * box + half) * 32 * kSwizzleBytes, b, k, (half * shape.n + corner.y) / 2 + 32 * box,
                      pipeline.full());
         }
-      } else {
+      } else if (!narrow || half == 0) {
         kMulticast(b_tile + half * kTileBytesB / 2, b, k, corner.y + half * kTileCols / 2, pipeline.full());
       }
     }
@@ -190,23 +210,23 @@ __device__ void produce(Stages pipeline, const FactorMaps& large, const FactorMa
 }
 
 // The two 64-row products take alternate groups of eight rows, which leaves each warp with 32 rows in a run.
-template <Inputs kInputs, bool kFirst>
+template <Inputs kInputs, bool kNarrow, bool kFirst>
 __device__ void mainloop_stage(float (&sums)[2][96], const Stages& pipeline) {
   constexpr bool kByRow = kInputs == Inputs::bf16_by_row;
   const uint64_t a = wgmma_descriptor(pipeline.stage(), 2048);
   const uint64_t b = wgmma_descriptor(pipeline.stage() + kTileBytesA, 1024, kByRow ? 64 * kSwizzleBytes : 16);
   wgmma_fence();
-  wgmma<kInputs, !kFirst>(sums[0], a, b);
-  wgmma<kInputs, !kFirst>(sums[1], a + 64, b);
+  wgmma<kInputs, kNarrow, !kFirst>(sums[0], a, b);
+  wgmma<kInputs, kNarrow, !kFirst>(sums[1], a + 64, b);
 #pragma unroll
   for (int step = 1; step < 4; ++step) {  // descriptors count 16 bytes
-    wgmma<kInputs>(sums[0], a + 2 * step, b + (kByRow ? 128 : 2) * step);
-    wgmma<kInputs>(sums[1], a + 2 * step + 64, b + (kByRow ? 128 : 2) * step);
+    wgmma<kInputs, kNarrow>(sums[0], a + 2 * step, b + (kByRow ? 128 : 2) * step);
+    wgmma<kInputs, kNarrow>(sums[1], a + 2 * step + 64, b + (kByRow ? 128 : 2) * step);
   }
   wgmma_commit();
 }
 
-template <Inputs kInputs, class Epilogue>
+template <Inputs kInputs, class Epilogue, bool kInTurn>
 __device__ void consume(Stages pipeline, int warp, const GemmShape& shape,
                         const typename Epilogue::Arguments& arguments) {
   // In FP8 an epilogue outlasts the other consumer's mainloop, so the tensor cores are waiting already.
@@ -218,22 +238,21 @@ __device__ void consume(Stages pipeline, int warp, const GemmShape& shape,
     if (lane() < 2) (pipeline - 1).empty().arrive_in(lane());
   };
   Epilogue epilogue(arguments, pipeline.stages + Stages::kBytes + consumer * kStagingBytes);
-  pipeline.count = consumer * k_tiles;
-  for (int job = static_cast<int>(blockIdx.x / 2) + consumer * pairs; job < shape.jobs(); job += 2 * pairs) {
-    const int2 corner = shape.corner(job);
-    const WarpPlace place{shape, corner.x + warp % 4 * kSubtileRows, corner.y};
+  // Each width has an epilogue of its own, since ptxas serialises WGMMAs whose sums later meet.
+  const auto make_tile = [&](auto narrow, int job, int2 corner) {
+    const WarpPlace place{shape, corner.x + warp % 4 * kSubtileRows, corner.y, kInTurn};
     if constexpr (!kBeginsLate) epilogue.begin(place);
     Accumulators accumulators;
     auto& sums = accumulators.sums;
     if (job >= pairs) named_barrier_sync(1 + consumer);
     pipeline.wait_full();
-    mainloop_stage<kInputs, true>(sums, pipeline);
+    mainloop_stage<kInputs, narrow, true>(sums, pipeline);
     ++pipeline;
     if constexpr (kBeginsLate) epilogue.begin(place);
 #pragma unroll 1
     for (int k = 1; k < k_tiles; ++k, ++pipeline) {
       pipeline.wait_full();
-      mainloop_stage<kInputs, false>(sums, pipeline);
+      mainloop_stage<kInputs, narrow, false>(sums, pipeline);
       wgmma_wait<1>();
       release_previous();
     }
@@ -244,11 +263,22 @@ __device__ void consume(Stages pipeline, int warp, const GemmShape& shape,
     release_previous();
     pipeline.count += k_tiles;  // the other consumer's
     epilogue.finish(place, accumulators);
+  };
+  pipeline.count = consumer * k_tiles;
+  for (int job = static_cast<int>(blockIdx.x / 2) + consumer * pairs; job < shape.jobs(); job += 2 * pairs) {
+    const int2 corner = shape.corner<kInTurn>(job);
+    if constexpr (kInTurn) {
+      if (shape.is_narrow(corner)) {
+        make_tile(std::true_type{}, job, corner);
+        continue;
+      }
+    }
+    make_tile(std::false_type{}, job, corner);
   }
   epilogue.end();
 }
 
-template <Inputs kInputs, class Epilogue>
+template <Inputs kInputs, class Epilogue, bool kInTurn>
 __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(3 * kWarpgroup, 1)
     gemm_kernel(const __grid_constant__ FactorMaps large, const __grid_constant__ FactorMaps thin,
                 const __grid_constant__ GemmShape shape,
@@ -258,10 +288,11 @@ __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(3 * kWarpgroup, 1)
   sync_cluster();
   if (const int warp = uniform_warp(); warp < 4) {
     give_up_registers<24>();
-    if (warp == 0 && elected()) produce<kInputs, Epilogue::kDealt, Epilogue::kGated>(pipeline, large, thin, shape);
+    if (warp == 0 && elected())
+      produce<kInputs, Epilogue::kDealt, Epilogue::kGated, kInTurn>(pipeline, large, thin, shape);
   } else {
     claim_registers<240>();
-    consume<kInputs, Epilogue>(pipeline, warp - 4, shape, arguments);
+    consume<kInputs, Epilogue, kInTurn>(pipeline, warp - 4, shape, arguments);
   }
   sync_cluster();  // the other block may still arrive at this one's barriers
 }
@@ -270,7 +301,8 @@ template <Inputs kInputs, class Epilogue, TileOrder kOrder = TileOrder::in_bands
 void launch_gemm(const Context& context, const Tensor& a, const Tensor& b, const ThinProduct& thin,
                  const typename Epilogue::Arguments& arguments) {
   constexpr bool kByRow = kInputs == Inputs::bf16_by_row;
-  static constexpr auto kKernel = gemm_kernel<kInputs, Epilogue>;
+  constexpr bool kInTurn = kOrder == TileOrder::by_rows_in_turn;
+  static constexpr auto kKernel = gemm_kernel<kInputs, Epilogue, kInTurn>;
   static const int resident_pairs = [] {
     check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kGemmSharedBytes),
           "reserving shared memory");
@@ -281,7 +313,7 @@ void launch_gemm(const Context& context, const Tensor& a, const Tensor& b, const
   }();
   const GemmShape shape{static_cast<int>(a.rows), static_cast<int>(kByRow ? b.cols : b.rows), static_cast<int>(a.cols),
                         kOrder == TileOrder::in_bands ? 8 : 1, static_cast<int>(thin.a.cols)};
-  const int pairs = resident_pairs - (kOrder == TileOrder::by_rows ? resident_pairs % shape.tiles_across() : 0);
+  const int pairs = resident_pairs - (kOrder == TileOrder::in_bands ? 0 : resident_pairs % shape.tiles_across());
   const int b_rows = kByRow || Epilogue::kGated ? 32 : kTileCols / 2;
   const auto maps_of = [&](const Tensor& left, const Tensor& right) {
     return Epilogue::kDealt ? FactorMaps{dealing_tensor_map(left, kTileRows, 1), dealing_tensor_map(right, b_rows, 2)}

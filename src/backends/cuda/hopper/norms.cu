@@ -51,6 +51,8 @@ __device__ void add_pair(float* to, float2 pair) {
 #endif
 }
 
+__device__ void order_memory() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
 __device__ float2 from_lane(float2 pair, int from) {
   return {__shfl_sync(kAllLanes, pair.x, from), __shfl_sync(kAllLanes, pair.y, from)};
 }
@@ -307,9 +309,14 @@ class BackwardEpilogue {
         uniform(((2 * peers + static_cast<int>(blockIdx.x % 2)) * 2 * kWarpsAGroup + warp() - kWarpsAGroup) * shape.n);
     subtiles_.forget();
     const float2 own_sums = sum_up(place, held, slot);
+    // Peers that take the columns in turn need the exchange to order their additions too.
+    const bool orders =
+        place.in_turn && (args_.of_result != nullptr || args_.of_gain != nullptr || args_.of_bias != nullptr);
+    if (orders) order_memory();
     uint4 carried[8] = {};
     read_residual(carried, place, 1);
     const float2 along = args_.sums.total(place, own_sums);
+    if (orders) order_memory();
     // With these, dx = w + x * slope + offset.
     const float slope = widen_pair(both(-along.y * args_.share * own_.y * own_.y)).x;
     const ByQuarter<uint32_t> slopes(both(slope));
@@ -452,8 +459,12 @@ template <Inputs kBf16, Inputs kFp8, class Epilogue>
 void launch_with(const Matmul& op, const typename Epilogue::Arguments& arguments, const NormScratch& scratch,
                  const Context& context) {
   check(cudaMemsetAsync(scratch.row_sums, 0, scratch.bytes, context.stream), "zeroing memory");
-  const auto launcher = is_fp8(op.a.dtype) ? launch_gemm<kFp8, Epilogue, TileOrder::by_rows>
-                                           : launch_gemm<kBf16, Epilogue, TileOrder::by_rows>;
+  const bool fp8 = is_fp8(op.a.dtype);
+  auto* launcher =
+      fp8 ? launch_gemm<kFp8, Epilogue, TileOrder::by_rows> : launch_gemm<kBf16, Epilogue, TileOrder::by_rows>;
+  if (ends_in_narrow_tile(op))
+    launcher = fp8 ? launch_gemm<kFp8, Epilogue, TileOrder::by_rows_in_turn>
+                   : launch_gemm<kBf16, Epilogue, TileOrder::by_rows_in_turn>;
   launcher(context, op.a, op.b, op.thin, arguments);
 }
 

@@ -17,4 +17,8 @@ void set_quiet(bool quiet);
 // `redraws`, a progress bar is drawn again and again on one line, after a carriage return.
 void set_log_writer(std::function<void(std::string_view)> write, bool redraws = false);
 
+// While this thread downloads, prepares data, loads weights, evaluates or exports, it often calls `check`, which may
+// throw to give that up. From a run's first step on, only its hooks can stop it.
+void set_interruption_check(std::function<void()> check);
+
 }  // namespace lmsmith

@@ -1,5 +1,6 @@
 #include "lmsmith/lmsmith.h"
 
+#include "core/interruption.h"
 #include "io/log.h"
 #include "io/redirect.h"
 
@@ -12,5 +13,7 @@ void set_quiet(bool quiet) { set_log_threshold(quiet ? Severity::warning : Sever
 void set_log_writer(std::function<void(std::string_view)> write, bool redraws) {
   redirect_log(std::move(write), redraws);
 }
+
+void set_interruption_check(std::function<void()> check) { interruption_check() = std::move(check); }
 
 }  // namespace lmsmith

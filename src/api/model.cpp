@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "core/fail.h"
+#include "core/interruption.h"
 #include "data/corpus.h"
 #include "formats/export.h"
 #include "generation/prompts.h"
@@ -88,7 +89,10 @@ Evaluation LanguageModel::evaluate(const std::vector<std::string>& data, int64_t
   Inference inference(
       state_->device, model.config, model.weights,
       {.length = largest_of(loader.extents()).rows, .sequences = loader.sequences(), .examples = loader.extents()});
-  const Score score = score_text(inference.scorer(), loader);
+  const Score score = score_text(inference.scorer(), loader, [](double /*fraction*/) {
+    interruption_point();
+    return true;
+  });
   return {score.loss(), std::exp(score.loss()), score.counted.tokens, score.bits_per_byte()};
 }
 

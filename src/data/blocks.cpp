@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "core/fail.h"
+#include "core/interruption.h"
 #include "core/units.h"
 #include "io/log.h"
 #include "platform/os.h"
@@ -64,6 +65,7 @@ class Pipeline {
 
   bool read(Block& block) {
     for (; !files_.empty(); files_ = files_.subspan(1), ++files_read_) {
+      interruption_point();
       if (!reader_) reader_.emplace(files_[0].open(options_), files_[0].content, tokenizer_);
       block.file = files_read_;
       const bool more = reader_->next(block);

@@ -4,6 +4,7 @@
 
 #include "core/fail.h"
 #include "core/hash.h"
+#include "core/interruption.h"
 #include "core/portable.h"
 #include "data/cache.h"
 #include "data/dataset_state.h"
@@ -137,6 +138,7 @@ uint64_t Dataset::fingerprint() const {
   for (double done = 0; const Shard& shard : state_->shards) {
     hash = hash_bytes(std::to_string(cached_checksum(shard)), hash);
     bar.update(++done);
+    interruption_point();
   }
   return hash;
 }

@@ -6,6 +6,7 @@
 #include <array>
 
 #include "core/fail.h"
+#include "core/interruption.h"
 #include "core/names.h"
 #include "core/text.h"
 #include "formats/floats.h"
@@ -111,6 +112,7 @@ void export_model(const Model& model, std::string_view format_name, Destination 
   const WeightSource weights = exportable(ternary_view_of(model.weights), dtype);
   std::tie(checked.origin, checked.adapter) = std::tie(model.origin, model.adapter);
   checked.weights = [&](const Parameter& parameter, float* values) {
+    interruption_point();
     weights(parameter, values);
     progress.update(static_cast<double>(done += parameter.size()));
   };

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "core/fail.h"
+#include "core/interruption.h"
 #include "core/text.h"
 #include "core/units.h"
 #include "hub/checksum.h"
@@ -228,6 +229,7 @@ void Client::download(const FileAddress& address, const RemoteFile& remote, Rand
       fail("{} is longer than the {} bytes announced; try again later", url_of(address), remote.size);
     partial.write_at(offset, bytes.data(), std::ssize(bytes));
     bar.update(static_cast<double>(end), format_bytes(end));
+    interruption_point();
   };
   for (int copy = 0; copy < kDamagedCopies; ++copy) {
     for (int failures = 0; partial.size() != remote.size;) {

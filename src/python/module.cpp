@@ -12,16 +12,35 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include <chrono>
+
 #include "lmsmith/lmsmith.h"
 
 namespace lmsmith {
 namespace {
 
 namespace nb = nanobind;
-using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 using Array = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
 using Fields = nb::typed<nb::dict, nb::str, nb::any>;
 using Ids = std::vector<int32_t>;
+
+// Other threads run meanwhile, and Ctrl-C ends long work. It looks seldom, since they may be slow to give the GIL back.
+class WithoutGil {
+ public:
+  WithoutGil() {
+    using Clock = std::chrono::steady_clock;
+    set_interruption_check([looked = Clock::now()]() mutable {
+      if (Clock::now() - looked < std::chrono::milliseconds(100)) return;
+      const nb::gil_scoped_acquire locked;
+      if (PyErr_CheckSignals() != 0) throw nb::python_error();
+      looked = Clock::now();
+    });
+  }
+
+ private:
+  nb::gil_scoped_release released_;
+};
+using Unlocked = nb::call_guard<WithoutGil>;
 
 // What a callback raised, kept until the library has stopped in good order.
 class Raised {
@@ -42,7 +61,7 @@ class Raised {
   template <class Call>
   auto after(const Call& call) {
     auto result = [&] {
-      const nb::gil_scoped_release unlocked;
+      const WithoutGil unlocked;
       return call();
     }();
     if (error_) std::rethrow_exception(error_);

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "core/interruption.h"
 #include "ops/nf4.h"
 #include "platform/parallel.h"
 #include "runtime/ternary_weights.h"
@@ -135,6 +136,7 @@ void Executable::load(const Parameters& parameters, const WeightSource& source) 
   for (const Parameter& parameter : parameters.list()) {
     // Frozen weights are read regardless, since an adapter knows its base by their checksums.
     if (!parameter.frozen && !holds_part_of(parameter.working)) continue;
+    interruption_point();
     if (std::ssize(values) < parameter.size()) values.resize(parameter.size());
     source(parameter, values.data());
     load(parameters, parameter, values.data(), parameter.size());

@@ -35,6 +35,31 @@ class Library : public testing::Test {
   std::string text_;
 };
 
+TEST_F(Library, WorkThatIsGivenUpAtAnyPointLeavesNothingAndCanBeDoneAgain) {
+  struct GivenUp {};
+  int points_left = 0;
+  set_interruption_check([&] {
+    if (points_left-- == 0) throw GivenUp();
+  });
+  const auto times_given_up = [&](const std::function<void()>& work, const fs::path& result) {
+    for (int times = 0;; ++times) {
+      points_left = times;
+      try {
+        work();
+        points_left = -1;
+        return times;
+      } catch (const GivenUp&) {
+        EXPECT_FALSE(fs::exists(result)) << times;
+      }
+    }
+  };
+  EXPECT_GT(times_given_up([&] { EXPECT_EQ(train(options()).step, 150); }, folder_ / "run"), 2);
+  LanguageModel model(folder_ / "run");
+  EXPECT_GT(times_given_up([&] { EXPECT_LT(model.evaluate({text_}).perplexity, 2); }, {}), 2);
+  EXPECT_GT(times_given_up([&] { model.export_to(folder_ / "copy", {.format = "hf"}); }, folder_ / "copy"), 2);
+  set_interruption_check({});
+}
+
 TEST_F(Library, TheCallbackSeesEachStepOnceAcrossAStopAndAResume) {
   int64_t seen = 0;
   const TrainHooks hooks{.on_step = [&](const StepMetrics& metrics) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/fail.h"
+#include "core/interruption.h"
 #include "formats/safetensors.h"
 #include "io/log.h"
 #include "ops/preference.h"
@@ -46,6 +47,7 @@ void Preferences::score_reference() {
   const auto scored = [&](const EvalLoader& loader) {
     ProgressBar bar("scoring the reference", 1);
     std::vector<float> gaps = gaps_of(loader, [&](double fraction) {
+      interruption_point();
       bar.update(fraction);
       return true;
     });

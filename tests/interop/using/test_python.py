@@ -1,5 +1,6 @@
 """The Python package, from its wheel, against the program and Transformers."""
 
+import contextlib
 import importlib
 import json
 import os
@@ -7,6 +8,7 @@ import re
 import signal
 import sys
 import threading
+import time
 from pathlib import Path
 
 import datasets
@@ -147,6 +149,25 @@ def test_ctrl_c_and_a_hook_save_a_run_that_resumes_to_the_same_bits(lmsmith):
     train("parts", lambda metrics: resumed.append(metrics.step) or metrics.step < done + 5)
     train("whole", lambda metrics: metrics.step < done + 5)
     assert resumed[0] == done + 1 and losses_of("parts") == losses_of("whole")
+
+
+def test_ctrl_c_gives_up_data_that_is_still_coming(lmsmith):
+    def feed():
+        with contextlib.suppress(BrokenPipeError), open("slow.txt", "w") as pipe:
+            for count in range(2000):
+                pipe.write("one more line\n" * 5000)
+                time.sleep(0.01)
+                if count == 10:
+                    os.kill(os.getpid(), signal.SIGINT)
+            ended.set()
+
+    ended = threading.Event()
+    os.mkfifo("slow.txt")
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Thread(target=feed, daemon=True).start()
+    with pytest.raises(KeyboardInterrupt):
+        lmsmith.train("slow.txt", out="run", steps=1, **SMALL)
+    assert not ended.is_set() and not Path("run").exists()
 
 
 def test_other_threads_run_while_it_reads_its_data(lmsmith):

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <span>
 
+#include "ops/fused/weight_gradients.h"
 #include "ops/update.h"
-#include "ops/weight_gradients.h"
 
 namespace lmsmith {
 namespace {

@@ -4,7 +4,7 @@
 #include "backends/cuda_target/target.h"
 #include "ir/step_state.h"
 #include "models/model.h"
-#include "ops/matmul_rotary.h"
+#include "ops/fused/matmul_rotary.h"
 #include "ops/ternary.h"
 #include "passes/fp8.h"
 #include "passes/fuse.h"

@@ -4,8 +4,8 @@
 
 #include "backends/open.h"
 #include "infer/inference.h"
+#include "ops/fused/weight_gradients.h"
 #include "ops/update.h"
-#include "ops/weight_gradients.h"
 #include "support/testing.h"
 #include "train/checkpoint/checkpoint.h"
 #include "train/config/saved_settings.h"

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backends/cuda_target/scratch.h"
-#include "ops/matmul_norm.h"
+#include "ops/fused/matmul_norm.h"
 
 namespace lmsmith::cuda {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backends/cuda_target/scratch.h"
-#include "ops/weight_gradients.h"
+#include "ops/fused/weight_gradients.h"
 
 namespace lmsmith::cuda {
 

@@ -4,9 +4,9 @@
 
 #include "core/random.h"
 #include "core/stopwatch.h"
-#include "ops/logit_gradient.h"
-#include "ops/matmul_norm.h"
-#include "ops/matmul_rotary.h"
+#include "ops/fused/logit_gradient.h"
+#include "ops/fused/matmul_norm.h"
+#include "ops/fused/matmul_rotary.h"
 #include "train/plan/step_cost.h"
 
 namespace lmsmith {

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "backends/cuda/context.h"
-#include "ops/logit_gradient.h"
-#include "ops/matmul_norm.h"
-#include "ops/matmul_rotary.h"
+#include "ops/fused/logit_gradient.h"
+#include "ops/fused/matmul_norm.h"
+#include "ops/fused/matmul_rotary.h"
 #include "ops/sparse_attention.h"
 
 namespace lmsmith::cuda::hopper {

@@ -8,7 +8,7 @@
 #include "backends/cuda/kernels/quantise.cuh"
 #include "backends/cuda/kernels/row_tiles.cuh"
 #include "backends/cuda/kernels/staged_rows.cuh"
-#include "ops/matmul_norm.h"
+#include "ops/fused/matmul_norm.h"
 
 namespace lmsmith::cuda {
 namespace {

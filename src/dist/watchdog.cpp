@@ -6,7 +6,6 @@
 #include <sstream>
 
 #include "core/error.h"
-#include "core/stopwatch.h"
 #include "io/log.h"
 
 namespace lmsmith::dist {
@@ -42,10 +41,16 @@ void Watchdog::watch(std::function<void()> check) {
   check_ = std::move(check);
 }
 
-void Watchdog::run_check() try {
-  if (check_) check_();
-} catch (const Error& error) {
-  end_job(fmt::format("rank {} failed {}: {}; {}", place_.rank, when(step_), error.what(), kRemedy), 1);
+// A rank that dies also breaks its links, and its line may close only later, once its GPU has been released.
+void Watchdog::run_check() {
+  if (broken_link_ && since_break_.seconds() > kVerdictSeconds) end_job(*broken_link_, 1);
+  if (broken_link_ || !check_) return;
+  try {
+    check_();
+  } catch (const Error& error) {
+    broken_link_ = fmt::format("rank {} failed {}: {}; {}", place_.rank, when(step_), error.what(), kRemedy);
+    since_break_.lap();
+  }
 }
 
 void Watchdog::report(std::string_view failure, int status) {
@@ -81,7 +86,7 @@ void Watchdog::keep_watch() {
       if (beats) peer.line.send(fmt::format("beat {} {:.0f}", step_.load(), 1e3 * waited));
     }
     if (!standing_down_) {
-      judge(waited);  // first, since a rank that dies also breaks its links
+      judge(waited);
       run_check();
     }
     if (waited > timeout_ + kVerdictSeconds) {

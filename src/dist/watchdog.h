@@ -8,9 +8,11 @@
 #include <atomic>
 #include <functional>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
+#include "core/stopwatch.h"
 #include "dist/launcher.h"
 #include "dist/line.h"
 
@@ -55,6 +57,8 @@ class Watchdog {
   std::atomic<int64_t> waits_ = 0;  // begun so far
   std::atomic<bool> standing_down_ = false;
   std::atomic<bool> stopping_ = false;
+  std::optional<std::string> broken_link_;  // the verdict, unless a better one comes
+  Stopwatch since_break_;
   std::function<void()> check_;
   std::mutex mutex_;  // over that and the peers' lines
   std::thread thread_;

@@ -87,7 +87,7 @@ TEST(Launchers, AProcessInSlurmsInteractiveShellIsAlone) {
 }
 #endif
 
-TEST(Watchdog, EndsTheJobAsSoonAsALinkBreaks) {
+TEST(Watchdog, EndsTheJobSoonAfterALinkBreaks) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   const auto stuck_in_a_collective = [] {
     Watchdog watchdog({.rank = 1, .count = 2}, {}, kUsualTimeout);
@@ -98,6 +98,28 @@ TEST(Watchdog, EndsTheJobAsSoonAsALinkBreaks) {
     std::this_thread::sleep_for(std::chrono::seconds(30));
   };
   EXPECT_EXIT(stuck_in_a_collective(), testing::ExitedWithCode(1), "rank 1 failed at step 7: the link is down");
+}
+
+TEST(Watchdog, NamesARankThatDiedThoughItsLinkBrokeFirst) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto losing_a_rank = [] {
+    const os::Socket listener = os::Socket::listen({os::kLoopback});
+    os::Socket theirs = os::Socket::connect({os::kLoopback, listener.port()}, 10);
+    os::Socket::wait_for_any(std::array{&listener}, 10);
+    std::vector<Line> lines;
+    lines.emplace_back(listener.accept());
+    Watchdog watchdog({.count = 2}, std::move(lines), kUsualTimeout);
+    watchdog.set_step(7);
+    std::promise<void> broken;
+    watchdog.watch([&] {
+      broken.set_value();
+      throw Error("the link is down");
+    });
+    broken.get_future().wait();
+    theirs = {};
+    std::this_thread::sleep_for(std::chrono::seconds(30));
+  };
+  EXPECT_EXIT(losing_a_rank(), testing::ExitedWithCode(1), "rank 1 died at step 7");
 }
 
 os::Address free_address() { return {os::kLoopback, os::Socket::listen({os::kLoopback}).port()}; }

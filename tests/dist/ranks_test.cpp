@@ -232,6 +232,14 @@ StepProgram program_for(OptimizerKind kind, bool ternary, const Sharing& sharing
                             {.head_chunk = 8}, Target());
 }
 
+TEST(Graphs, AreOffWhereRanksRunDifferentRoutinesTogether) {
+  for (const int zero : {0, 1, 2, 3}) {
+    const StepProgram step = program_for(OptimizerKind::adamw, false, {.ranks = 2, .zero = zero});
+    EXPECT_EQ(run_options_for(step.layout, {.graph = true}).graph, zero < 3) << zero;
+    EXPECT_FALSE(run_options_for(step.layout, {.graph = false}).graph);
+  }
+}
+
 // Ranks that are handed the summed gradients need no others.
 class Nobody final : public Team {
   int rank() const override { return 0; }

@@ -18,9 +18,15 @@ StepRequest request_from(const TrainLoader& loader, int64_t step, int64_t batch)
   return request;
 }
 
+// NCCL wants all ranks of a collective to launch graphs that were captured together, or else none.
+RunOptions run_options_for(const StepLayout& layout, RunOptions wanted) {
+  wanted.graph = wanted.graph && layout.stand_ins.empty();
+  return wanted;
+}
+
 TrainStep::TrainStep(Backend& backend, StepProgram program, const RunOptions& options)
     : layout_(std::move(program.layout)),
-      executable_(backend, std::move(program.program), std::move(program.memory), options),
+      executable_(backend, std::move(program.program), std::move(program.memory), run_options_for(layout_, options)),
       scorer_(executable_, layout_.scoring),
       decoder_(executable_, layout_.decoding),
       counters_{.loss_scale = first_loss_scale(layout_.config.precision)} {

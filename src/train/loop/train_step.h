@@ -89,4 +89,7 @@ class TrainStep {
   WeightSource frozen_source_;
 };
 
+// Without graphs, where ranks may run different routines together: see train/loop/lockstep.h.
+RunOptions run_options_for(const StepLayout& layout, RunOptions wanted);
+
 }  // namespace lmsmith

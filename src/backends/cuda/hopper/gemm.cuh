@@ -152,26 +152,20 @@ LMSMITH_HOST_DEVICE constexpr int stage_depth(Inputs inputs) { return inputs >= 
 
 #define LMSMITH_WGMMA_ROWS(instruction, ...) \
   asm volatile("wgmma.mma_async.sync.aligned.m64" instruction ";" : __VA_ARGS__ : "l"(a), "l"(b), "n"(kAdds ? 1 : 0))
-#define LMSMITH_WGMMA_TILE(types, flags)                                                                        \
-  if constexpr (kNarrow) {                                                                                      \
+#define LMSMITH_WGMMA_TILE(inputs, types, flags)                                                                \
+  if constexpr (kInputs == Inputs::inputs && kNarrow)                                                           \
     LMSMITH_WGMMA_ROWS("n64" types " {" LMSMITH_NAMES_32 "}, %32, %33, %34, " flags, LMSMITH_SUMS_32(sums, 0)); \
-  } else {                                                                                                      \
-    LMSMITH_WGMMA_ROWS("n192" types " {" LMSMITH_NAMES_96 "}, %96, %97, %98, " flags, LMSMITH_SUMS_32(sums, 0), \
-                       LMSMITH_SUMS_32(sums, 32), LMSMITH_SUMS_32(sums, 64));                                   \
-  }
+  if constexpr (kInputs == Inputs::inputs && !kNarrow)                                                          \
+  LMSMITH_WGMMA_ROWS("n192" types " {" LMSMITH_NAMES_96 "}, %96, %97, %98, " flags, LMSMITH_SUMS_32(sums, 0),   \
+                     LMSMITH_SUMS_32(sums, 32), LMSMITH_SUMS_32(sums, 64))
 
 // A narrow tile has only its first subtile.
 template <Inputs kInputs, bool kNarrow, bool kAdds = true>
 __device__ void wgmma(float (&sums)[96], uint64_t a, uint64_t b) {
-  if constexpr (kInputs == Inputs::bf16) {
-    LMSMITH_WGMMA_TILE("k16.f32.bf16.bf16", "1, 1, 0, 0")
-  } else if constexpr (kInputs == Inputs::bf16_by_row) {
-    LMSMITH_WGMMA_TILE("k16.f32.bf16.bf16", "1, 1, 0, 1")
-  } else if constexpr (kInputs == Inputs::e4m3) {
-    LMSMITH_WGMMA_TILE("k32.f32.e4m3.e4m3", "1, 1")
-  } else {
-    LMSMITH_WGMMA_TILE("k32.f32.e5m2.e4m3", "1, 1")
-  }
+  LMSMITH_WGMMA_TILE(bf16, "k16.f32.bf16.bf16", "1, 1, 0, 0");
+  LMSMITH_WGMMA_TILE(bf16_by_row, "k16.f32.bf16.bf16", "1, 1, 0, 1");
+  LMSMITH_WGMMA_TILE(e4m3, "k32.f32.e4m3.e4m3", "1, 1");
+  LMSMITH_WGMMA_TILE(e5m2, "k32.f32.e5m2.e4m3", "1, 1");
 }
 
 template <Inputs kInputs, bool kDealt, bool kGated, bool kInTurn>

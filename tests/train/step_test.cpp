@@ -249,9 +249,9 @@ TEST(Fit, AdaptersRepeatOnlyTheProductsThatThereIsNoRoomFor) {
 
 TEST(Fit, ARefusalNamesWhatWouldFit) {
   const StepConfig config = preset("gpt2-124m", Precision::fp32, 4);
-  Budget budget = Budget::of_another_gpu(1280 * kMiB, nullptr);
+  Budget budget = Budget::of_another_gpu(1200 * kMiB, nullptr);
   const auto fit = [&] { fit_step(config, {}, budget, Target()); };
-  EXPECT_THAT(fit, Refuses("needs at least", "1.25 GiB", "--precision bf16", "--memory-limit"));
+  EXPECT_THAT(fit, Refuses("needs at least", "1.17 GiB", "--precision bf16", "--memory-limit"));
   budget.device = 2200 * kMiB;
   budget.host = 100 * kMiB;
   EXPECT_THAT(fit, Refuses("host has 100", "--opt sr4"));

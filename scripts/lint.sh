@@ -26,6 +26,10 @@ run "$venv/bin/ruff" check --quiet < <(files '*.py')
 run "$venv/bin/ruff" format --check --quiet < <(files '*.py')
 # The package has generated parts, so its types are checked once it is installed, by the interop tests.
 run "$venv/bin/mypy" < <(files '*.py' ':!tests' ':!python')
+# MinGW destroys a thread's variables after it has freed them, and the crash comes only now and then.
+if git grep -nP --untracked '\bthread_local (?![\w:]+\* )' -- '*.h' '*.cpp' ':!src/platform/per_thread.h'; then
+  failed+=("a search for thread_local objects, which must be os::per_thread,")
+fi
 echo "-- clang-tidy"
 scripts/tidy.sh "$build" || failed+=(clang-tidy)
 cmake -B "$build/extension" --log-level=ERROR -DSKBUILD=ON -DLMSMITH_CUDA=OFF -DLMSMITH_TESTS=OFF \

@@ -1,8 +1,8 @@
 #include "lmsmith/lmsmith.h"
 
-#include "core/interruption.h"
 #include "io/log.h"
 #include "io/redirect.h"
+#include "platform/interruption.h"
 
 namespace lmsmith {
 

@@ -5,13 +5,13 @@
 #include <cmath>
 
 #include "core/fail.h"
-#include "core/interruption.h"
 #include "data/corpus.h"
 #include "formats/export.h"
 #include "generation/prompts.h"
 #include "generation/sampling.h"
 #include "generation/text_engine.h"
 #include "infer/inference.h"
+#include "platform/interruption.h"
 
 namespace lmsmith {
 

@@ -9,9 +9,9 @@
 #include <utility>
 
 #include "core/fail.h"
-#include "core/interruption.h"
 #include "core/units.h"
 #include "io/log.h"
+#include "platform/interruption.h"
 #include "platform/os.h"
 #include "tokenizer/encoder.h"
 #include "tokenizer/utf8.h"

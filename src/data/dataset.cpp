@@ -4,11 +4,11 @@
 
 #include "core/fail.h"
 #include "core/hash.h"
-#include "core/interruption.h"
 #include "core/portable.h"
 #include "data/cache.h"
 #include "data/dataset_state.h"
 #include "io/log.h"
+#include "platform/interruption.h"
 
 namespace lmsmith {
 namespace {

@@ -6,7 +6,6 @@
 #include <array>
 
 #include "core/fail.h"
-#include "core/interruption.h"
 #include "core/names.h"
 #include "core/text.h"
 #include "formats/floats.h"
@@ -17,6 +16,7 @@
 #include "formats/rwkv_file.h"
 #include "hub/settings.h"
 #include "io/log.h"
+#include "platform/interruption.h"
 #include "runtime/ternary_weights.h"
 
 namespace lmsmith {

@@ -7,13 +7,13 @@
 #include <thread>
 
 #include "core/fail.h"
-#include "core/interruption.h"
 #include "core/text.h"
 #include "core/units.h"
 #include "hub/checksum.h"
 #include "hub/settings.h"
 #include "io/json.h"
 #include "io/log.h"
+#include "platform/interruption.h"
 #include "platform/process.h"
 #include "platform/random_access_file.h"
 

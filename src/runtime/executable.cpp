@@ -3,8 +3,8 @@
 #include <cmath>
 #include <cstring>
 
-#include "core/interruption.h"
 #include "ops/nf4.h"
+#include "platform/interruption.h"
 #include "platform/parallel.h"
 #include "runtime/ternary_weights.h"
 

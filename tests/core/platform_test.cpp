@@ -1,7 +1,9 @@
 // What each system's side of platform/ must do alike.
 #include <future>
+#include <thread>
 
 #include "platform/glob.h"
+#include "platform/interruption.h"
 #include "platform/per_thread.h"
 #include "platform/process.h"
 #include "platform/random_access_file.h"
@@ -116,6 +118,23 @@ TEST(Platform, AThreadsObjectIsWholeWhenItIsDestroyed) {
   const auto held = std::make_shared<int>();
   for (int time = 0; time < 3; ++time) std::thread([&] { os::per_thread<Witness>().held = held; }).join();
   EXPECT_EQ(held.use_count(), 1);
+}
+
+// The threads reuse one another's memory, which shows a check that is destroyed after it has been freed.
+TEST(Platform, AnInterruptionCheckIsItsThreadsOwnAndEndsWithIt) {
+  const auto calls = std::make_shared<std::atomic<int>>();
+  const auto work = [&] {
+    interruption_point();
+    interruption_check() = [calls] { ++*calls; };
+    interruption_point();
+    for (size_t size = 16; size < 96; ++size) const std::vector<std::string> churn(4, std::string(size, '\1'));
+  };
+  for (int round = 0; round < 500; ++round) {
+    std::array threads{std::thread(work), std::thread(work), std::thread(work), std::thread(work)};
+    for (std::thread& thread : threads) thread.join();
+  }
+  EXPECT_EQ(*calls, 2000);
+  EXPECT_EQ(calls.use_count(), 1);
 }
 
 }  // namespace

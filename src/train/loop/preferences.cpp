@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include "core/fail.h"
-#include "core/interruption.h"
 #include "formats/safetensors.h"
 #include "io/log.h"
 #include "ops/preference.h"
+#include "platform/interruption.h"
 #include "train/loop/lockstep.h"
 
 namespace lmsmith {

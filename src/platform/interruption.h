@@ -3,11 +3,15 @@
 
 #include <functional>
 
+#include "platform/per_thread.h"
+
 namespace lmsmith {
 
 inline std::function<void()>& interruption_check() {
-  thread_local std::function<void()> check;
-  return check;
+  struct Check {
+    std::function<void()> call;
+  };
+  return os::per_thread<Check>().call;
 }
 
 // May throw anything, so it stands only where nothing is lost by that: never among a run's steps, nor in a save.

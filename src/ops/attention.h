@@ -49,9 +49,10 @@ struct AttentionBackward {
   Tensor qkv, out, log_sum, d_out, d_qkv;
   Byproducts also;
   Tensor bounds;
+  Tensor dots;  // of `d_out` and `out`, if a MatmulDots has made them; `out` is then absent
 
   int64_t sequences() const { return count_sequences(*this, qkv.rows); }
-  void operands(Operands& o) { also.operands(o.reads(qkv, out, log_sum, d_out, bounds).writes(d_qkv)); }
+  void operands(Operands& o) { also.operands(o.reads(qkv, out, log_sum, d_out, bounds, dots).writes(d_qkv)); }
   double flops() const { return 4 * static_cast<double>(out.size()) * heads.mean_flops(length); }
 };
 

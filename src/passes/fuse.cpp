@@ -5,6 +5,7 @@
 #include <span>
 
 #include "ops/fused/logit_gradient.h"
+#include "ops/fused/matmul_dots.h"
 #include "ops/fused/matmul_norm.h"
 #include "ops/fused/matmul_rotary.h"
 #include "ops/rwkv.h"
@@ -208,7 +209,10 @@ class Fuser {
     }
     fused_ = with_pairs_joined(std::move(fused_), rotated_product);
     for (Op& op : fused_) discard_unread(op);
-    for (size_t at = 1; at < fused_.size(); ++at) rotate_in_place(fused_[at - 1], fused_[at]);
+    for (size_t at = 1; at < fused_.size(); ++at) {
+      rotate_in_place(fused_[at - 1], fused_[at]);
+      move_dots(fused_[at - 1], fused_[at]);
+    }
   }
 
   Ops finish() { return with_pairs_joined(with_pairs_joined(std::move(fused_), unstored_logits), normalised_product); }
@@ -399,6 +403,22 @@ class Fuser {
     RotaryBackward in_place = *rotary;
     in_place.d_out = in_place.d_in;
     if (target_.offers(in_place)) *made = rotary->d_out = rotary->d_in;
+  }
+
+  // The product that makes attention's `d_out` has it in hand, and can take its dots with `out`.
+  void move_dots(Op& producer, Op& consumer) {
+    const auto* backward = consumer.as<AttentionBackward>();
+    if (backward == nullptr || backward->heads.size % MatmulDots::kRun != 0) return;
+    const Matmul* product = plain_matmul(producer, backward->d_out);
+    if (product == nullptr) return;
+    MatmulDots with_dots{*product, backward->out};
+    if (!target_.offers(with_dots) || !target_.offers(*backward)) return;
+    AttentionBackward rest = *backward;
+    rest.dots = with_dots.dots =
+        program_.allocate(rest.out.cols / MatmulDots::kRun, rest.out.rows, DType::f32, Purpose::activations);
+    rest.out = rest.out.discarded();
+    producer = with_dots;
+    consumer = rest;
   }
 
   Program& program_;

@@ -1,8 +1,10 @@
 #include "backends/conformance.h"
 
 #include <cmath>
+#include <set>
 
 #include "backends/conformance/trial.h"
+#include "backends/cuda_target/target.h"
 #include "backends/open.h"
 #include "core/random.h"
 #include "core/text.h"
@@ -28,6 +30,50 @@ TEST(Conformance, Cpu) { expect_conformance(*open_backend("cpu")); }
 TEST(Conformance, Cuda) {
   if (!has_gpu()) GTEST_SKIP() << "there is no GPU";
   expect_conformance(*open_backend("cuda"));
+}
+
+// Takes the ops that a Hopper GPU would be given, and runs none.
+class Listener final : public HostBackend {
+ public:
+  const DeviceInfo& info() const override { return info_; }
+  const Target& target() const override { return hopper_; }
+  double peak_flops(Precision) const override { return 1; }
+
+  std::set<std::string> heard;
+
+ private:
+  std::function<void()> prepare(const Op& op) override {
+    heard.emplace(op.name());
+    return [] {};
+  }
+
+  DeviceInfo info_;
+  cuda::CudaTarget hopper_{{}};
+};
+
+// Fusion looks at sizes, so a case can stop testing a kernel and still pass.
+TEST(Conformance, CasesAreLargeEnoughForHoppersEpilogues) {
+  const std::pair<std::string, std::vector<std::string>> wanted[] = {
+      {"5408x1600 between", {"matmul_norm", "matmul_norm_backward"}},
+      {"projected rotary 3x1040", {"matmul_rotary"}},
+      {"layer of attention 8x208", {"matmul_dots"}},
+      {"layer of attention 3x176", {"matmul_dots"}},
+      {"layer of attention 3x99", {"matmul_dots"}}};
+  for (const auto& [name, ops] : wanted) {
+    int runs = 0;
+    for (const Case& test : conformance_cases()) {
+      if (test.name.find(name) == std::string::npos) continue;
+      for (const Precision precision : {Precision::bf16, Precision::fp8}) {
+        if (precision == Precision::fp8 && test.adapted) continue;  // FP8 leaves its thin products apart
+        Listener listener;
+        run_case(test, listener, precision,
+                 [](const Parameter& p, float* values) { std::fill_n(values, p.size(), 0); });
+        EXPECT_THAT(listener.heard, testing::IsSupersetOf(ops)) << test.name << ", " << name_of(precision);
+        ++runs;
+      }
+    }
+    EXPECT_GT(runs, 0) << name;
+  }
 }
 
 // The reference, with a fault after each op of one kind.

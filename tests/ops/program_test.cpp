@@ -139,6 +139,20 @@ TEST(Fusion, MovesRopeIntoTheProductBeforeIt) {
   }
 }
 
+TEST(Fusion, TakesAttentionsDotsInTheProductBeforeIt) {
+  for (const Precision precision : {Precision::bf16, Precision::fp8}) {
+    for (const char* preset : {"gpt2-1558m", "qwen3-0.6b"}) {
+      SCOPED_TRACE(preset);
+      Step step(two_layers_of(preset), precision, 19, 8192);
+      if (precision == Precision::fp8) use_fp8(step.program, step.parameters);
+      fuse(step.program, kHopper);
+      EXPECT_EQ(step.count("matmul_dots"), 2);
+      recompute(step.program, step.program.routines[0].ops, Recompute::full);
+      EXPECT_TRUE(reads_only_what_was_written(step));
+    }
+  }
+}
+
 TEST(Recomputation, RepeatsRopeAloneUnlessItIsFull) {
   for (const Recompute level : {Recompute::selective, Recompute::full}) {
     Step step(two_layers_of("qwen3-0.6b"), Precision::bf16, 8, 8192);

@@ -188,6 +188,15 @@ TEST(Fit, SavesNothingWhereThereIsRoom) {
   }
 }
 
+TEST(Fit, MemoryThatNoLargerPassCanUseGoesToTheHead) {
+  const StepConfig config = preset("gpt2-1558m", Precision::bf16, 128);
+  const Budget budget = Budget::of_another_gpu(72 * kGiB, nullptr);
+  const StepProgram step = fit_step(config, {}, budget, *assumed_cuda_target());
+  EXPECT_TRUE(fits(step, budget));
+  EXPECT_EQ(step.layout.strategy.micro_batch, 19);
+  EXPECT_EQ(step.layout.strategy.head_chunk, 19 * 1024);
+}
+
 TEST(Fit, OneLongExampleCostsTheOthersNothing) {
   StepConfig config = preset("gpt2-124m", Precision::bf16, 8);
   config.model = completed({"llama", 8, 1024, 32000, 32768});

@@ -41,10 +41,10 @@ std::vector<Case> make_cases() {
       normalisation(false, false, 3, 2056),
       for_gpu(normalisation(true, true, 9000, 136)),
       for_gpu(norm_between_products(true, 12064, 768)),  // a consumer has two tiles, and the last is one warp's
-      for_gpu(norm_between_products(true, 288, 6400)),   // one set of peers, whose last tile has one subtile
-      for_gpu(norm_between_products(true, 5408, 1600)),  // peers take such a tile in turn, and add to the same sums
+      for_gpu(norm_between_products(true, 288, 6400)),   // one set of peers, whose last two tiles are short
+      for_gpu(norm_between_products(true, 5408, 1600)),  // peers take such tiles in turn, and add to the same sums
       for_gpu(norm_between_products(false, 16800, 384)),
-      for_gpu(norm_between_products(false, 5632, 1088)),  // more than four peers, and a tile that is not whole
+      for_gpu(norm_between_products(false, 5632, 1088)),  // more than four peers, and one short tile
 
       activation(gelu, 37, 33),
       activation(relu2, 3, 4096),
@@ -74,7 +74,8 @@ std::vector<Case> make_cases() {
       feed_forward(geglu, 32, 16, 96),
       for_gpu(feed_forward(relu2, 48, 1616, 64)),
       for_gpu(feed_forward(gelu, 160, 336, 448)),
-      for_gpu(feed_forward(gelu, 36128, 16, 64)),  // more tiles than twice the multiprocessors
+      for_gpu(feed_forward(gelu, 36128, 16, 64)),            // more tiles than twice the multiprocessors
+      for_gpu(in_bf16(feed_forward(gelu, 5152, 16, 1216))),  // a consumer has short tiles and whole ones
       for_gpu(feed_forward(swiglu, 288, 80, 896)),
       for_gpu(feed_forward(relu2, 416, 144, 320)),
       for_gpu(feed_forward(relu2, 400, 144, 400)),
@@ -100,6 +101,10 @@ std::vector<Case> make_cases() {
       for_gpu(packed(attention_case(9, 385, {4, 2, 128}), {0, 127, 1, 1, 385, 0, 126, 129, 0})),
       for_gpu(packed(attention_layer(4, 200, {2, 2, 64}), {7, 200, 1, 64})),
       for_gpu(packed(attention_layer(4, 200, {2, 1, 96}), {131, 1, 200, 4})),
+      // These three are large enough for the product's epilogue to take the dots.
+      for_gpu(packed(attention_layer(8, 208, {4, 2, 64}), {208, 1, 150, 208, 0, 65, 208, 200})),
+      for_gpu(attention_layer(3, 176, {4, 2, 128})),
+      for_gpu(attention_layer(3, 99, {3, 1, 256})),
       for_gpu(attention_layer(2, 104, {2, 1, 256, 33})),
       for_gpu(sharp_attention(321, {2, 2, 64})),
       for_gpu(sharp_attention(321, {2, 1, 128})),
@@ -266,6 +271,7 @@ std::vector<Case> make_cases() {
       with_pairs(for_gpu(feed_forward(gelu, 160, 336, 448)), 16),
       with_pairs(for_gpu(feed_forward(swiglu, 288, 80, 512)), 72),
       with_pairs(for_gpu(feed_forward(relu2, 32, 4112, 64)), 16),  // a block holds each row of the frozen norms
+      with_pairs(for_gpu(attention_layer(3, 176, {4, 2, 128})), 16),
       with_pairs(for_gpu(norm_between_products(false, 5632, 1088)), 8),
       adapted_model(odd_gpt2, 1, {.rank = 3, .alpha = 5, .nf4 = true}, {}, true),
       adapted_model(odd_gpt2, 11, {.rank = 40, .alpha = 40, .rows = {{"token_embd.weight", {258, 0, 1}}}}, {}, true),

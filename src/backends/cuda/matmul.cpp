@@ -26,6 +26,7 @@ void add_matmul_kernels(Kernels& kernels) {
     kernels.add(hopper::multiply_and_normalise);
     kernels.add(hopper::multiply_through_norm);
     kernels.add(hopper::multiply_and_rotate);
+    kernels.add(hopper::multiply_with_dots);
     kernels.add(hopper::weight_gradients);
     hopper::add_low_rank_kernels(kernels);
     hopper::add_matmul_quantise_kernels(kernels);

@@ -11,9 +11,6 @@ inline int64_t peer_sets(const Abilities& abilities, int64_t cols) {
   return abilities.multiprocessors / 2 / ceil_div(cols, kHopperTileCols);
 }
 
-// Whether a row's last tile has 64 columns, and so takes half a tile's time.
-inline bool ends_in_narrow_tile(const Matmul& op) { return op.n() % kHopperTileCols == 64; }
-
 // All of it starts as zeros.
 struct NormScratch {
   ScratchArena& arena;

@@ -9,6 +9,7 @@
 #include "backends/cuda_target/short_pass.h"
 #include "core/fail.h"
 #include "ops/fused/logit_gradient.h"
+#include "ops/fused/matmul_dots.h"
 #include "ops/fused/matmul_rotary.h"
 #include "ops/norm.h"
 #include "ops/update.h"
@@ -117,7 +118,8 @@ bool hopper_takes_norm(const Abilities& abilities, const Matmul& op, bool backwa
   if (backward == (op.transpose_b && op.a.dtype != DType::e5m2)) return false;
   const int64_t wave = 256 * peer_sets(abilities, op.n());
   if (op.m() % kHopperWarpRows != 0 || op.n() % 64 != 0 || wave == 0 || op.m() <= wave) return false;
-  const int64_t spared = ends_in_narrow_tile(op) ? wave * kHopperTileCols / 2 : 0;
+  const int64_t missing_cols = round_up(op.n(), kHopperTileCols) - op.n();
+  const int64_t spared = takes_short_tiles(op.n()) ? wave * missing_cols * 3 / 4 : 0;
   const int64_t covered = ceil_div(op.m(), wave) * (abilities.multiprocessors * 128 * kHopperTileCols - spared);
   // Measured on Hopper: what fusing saves an element, in terms of the product's sum. Going forward it is less, unless
   // the library's tiles fit the width badly too.
@@ -131,6 +133,14 @@ bool hopper_takes_rotary(const Abilities& abilities, const Matmul& op, const Hea
   if (heads.size != 64 && heads.size != 128) return false;
   const int64_t saved = is_fp8(op.a.dtype) ? 500 : 400;
   return (covered_by_tiles(abilities, op.n(), op.m()) - op.out.size()) * op.k() <= saved * op.out.size();
+}
+
+// What hopper/dots.cu takes, on the same terms.
+bool hopper_takes_dots(const Abilities& abilities, const Matmul& op) {
+  if (needs_own_epilogue(op) || !hopper_can(abilities, op) || op.residual) return false;
+  if (op.transpose_b && op.a.dtype != DType::e5m2) return false;
+  const int64_t saved = (is_fp8(op.a.dtype) ? 900 : 450) + (op.thin ? 800 : 0) - op.k() / 32;
+  return (covered_by_tiles(abilities, op.m(), op.n()) - op.out.size()) * op.k() <= saved * op.out.size();
 }
 
 // Measured on an H100: ours wins where sums are short, so that hiding the epilogue counts, and its one tile shape
@@ -235,6 +245,7 @@ bool CudaTarget::offers(const Op& fused) const {
   if (const auto* op = fused.as<WeightGradients>()) return hopper_takes_group(abilities_, *op);
   if (const auto* op = fused.as<Attention>()) return attention_has_byproducts(abilities_, *op);
   if (const auto* op = fused.as<AttentionBackward>()) return attention_has_byproducts(abilities_, *op);
+  if (const auto* op = fused.as<MatmulDots>()) return hopper_takes_dots(abilities_, op->product);
   if (fused.as<MergeWeight>() != nullptr) return true;
   if (const auto* op = fused.as<Derive>()) return static_cast<bool>(op->in);
   if (const auto* op = fused.as<HeadGradient>()) {

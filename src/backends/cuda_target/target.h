@@ -43,6 +43,9 @@ constexpr int64_t kHopperAttentionTile = 64;
 constexpr int64_t kHopperMostMaskedTiles = 32;
 constexpr int kLargestMmaHead = 256;
 
+// Whether whole tiles and one or two of 128 columns make up a row exactly.
+constexpr bool takes_short_tiles(int64_t cols) { return cols % 64 == 0 && cols % kHopperTileCols != 0 && cols >= 128; }
+
 // The most rows of partial sums that a kernel may leave on its way to a matrix's column sums.
 int64_t partial_rows(const Abilities& abilities, const Tensor& matrix);
 int64_t blas_workspace_bytes(const Abilities& abilities);

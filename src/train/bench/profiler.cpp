@@ -5,6 +5,7 @@
 #include "core/random.h"
 #include "core/stopwatch.h"
 #include "ops/fused/logit_gradient.h"
+#include "ops/fused/matmul_dots.h"
 #include "ops/fused/matmul_norm.h"
 #include "ops/fused/matmul_rotary.h"
 #include "train/plan/step_cost.h"
@@ -36,6 +37,7 @@ OpTime describe(const Op& op, const Routine& routine, const Ceilings& ceilings, 
   if (const auto* both = op.as<MatmulNorm>()) name = name_of(*(product = &both->product)) + " +norm";
   if (const auto* both = op.as<MatmulNormBackward>()) name = name_of(*(product = &both->product)) + " +dnorm";
   if (const auto* both = op.as<MatmulRotary>()) name = name_of(*(product = &both->product)) + " +rotary";
+  if (const auto* both = op.as<MatmulDots>()) name = name_of(*(product = &both->product)) + " +dots";
   OpTime time{.name = name,
               .routine = routine.name,
               .flops = flops_of(op, length),

@@ -108,6 +108,11 @@ class Search {
         }
       }
     }
+    if (free && best_) {  // the next size of pass may be too large, and yet leave room for that
+      const Strategy chosen = best_->layout.strategy;
+      if (chosen.recompute == Recompute::none && chosen.offload == Offload::none)
+        consider({chosen.micro_batch, chosen.micro_tokens}, HeadSize::large, chosen.recompute, chosen.offload);
+    }
     return std::move(best_);
   }
 

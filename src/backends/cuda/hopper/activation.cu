@@ -95,7 +95,7 @@ class ForwardEpilogue {
 #pragma unroll
     for (int subtile = 0; subtile < kSubtiles; ++subtile) {
       const int col = place.col + subtile * kSubtileCols;
-      if (col >= place.shape.n) return;
+      if (col >= place.end_col) return;
 #pragma unroll
       for (int i = 0; i < (kGated ? 2 : 4); ++i) {
         Chunk x = input(sums, 4 * subtile + i);
@@ -160,7 +160,7 @@ class Fp8GeluEpilogue {
 #pragma unroll
     for (int subtile = 0; subtile < kSubtiles; ++subtile) {
       const int col = place.col + subtile * kSubtileCols;
-      if (col >= place.shape.n) return;
+      if (col >= place.end_col) return;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int index = 4 * subtile + i;
@@ -262,7 +262,7 @@ class BackwardEpilogue {
     for (int i = 0; i < kChunks; ++i) {
       const int turn = i / kTurnChunks;
       const int col = place.col + turn * kTurnChunks * 16;
-      if (i % kTurnChunks == 0 && col >= place.shape.n) return;
+      if (i % kTurnChunks == 0 && col >= place.end_col) return;
 #pragma unroll
       for (int unit = 0; unit < kChunks * kChunkUnits; ++unit) {
         if (unit < loaded_by(i - 1) || unit >= loaded_by(i)) continue;
@@ -311,7 +311,7 @@ class BackwardEpilogue {
     return Derivatives::at(args_.derivatives, place.row, kParts * place.col, kParts * place.shape.n);
   }
   __device__ static int units_of(const WarpPlace& place) {
-    return place.row < place.shape.m ? min(place.shape.n - place.col, kTileCols) / 16 * kChunkUnits : 0;
+    return place.row < place.shape.m ? min(place.end_col - place.col, kTileCols) / 16 * kChunkUnits : 0;
   }
 
   __device__ void report(float (&sums)[2][8], const WarpPlace& place, int col) const {
@@ -331,6 +331,10 @@ void launch_for(const Matmul& op, const Context& context, const ActivationArgume
       std::conditional_t<kKind == Activation::gelu, Fp8GeluEpilogue, ForwardEpilogue<kKind, DType::e4m3>>;
   auto* launcher = op.activates() ? launch_gemm<Inputs::bf16, ForwardEpilogue<kKind, DType::bf16>>
                                   : launch_gemm<Inputs::bf16_by_row, BackwardEpilogue<kKind, DType::bf16>>;
+  if constexpr (kKind == Activation::gelu) {  // which GPT-2's widths need
+    launcher = op.activates() ? launch_fitted_gemm<Inputs::bf16, ForwardEpilogue<kKind, DType::bf16>>
+                              : launch_fitted_gemm<Inputs::bf16_by_row, BackwardEpilogue<kKind, DType::bf16>>;
+  }
   if (op.a.dtype == DType::e4m3) launcher = launch_gemm<Inputs::e4m3, Fp8Forward>;
   if (op.a.dtype == DType::e5m2) launcher = launch_gemm<Inputs::e5m2, BackwardEpilogue<kKind, DType::e5m2>>;
   launcher(context, op.a, op.b, op.thin, arguments);

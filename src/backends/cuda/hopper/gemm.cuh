@@ -3,7 +3,8 @@
 // At k = 768 an activation takes a third as long as the mainloop, and libraries run one after the other. Here two
 // consumer warpgroups take 128 x 192 tiles alternately: one runs its WGMMA mainloop while the other runs its epilogue.
 // A producer warp fills the pipeline by TMA. A cluster's two blocks share their columns, and each multicasts half of B.
-// An adapter's thin product is one more stage of the same sum.
+// An adapter's thin product is one more stage of the same sum. Where a row is not whole tiles, its last one or two can
+// be short, with 128 columns, which takes 0.7 of the time. One of 64 would take as long, waiting for its loads.
 //
 // Each consumer thread has an Epilogue:
 //   static constexpr bool kDealt;    the accumulators are in the order that FP8 results need: see Fragments
@@ -36,8 +37,11 @@ constexpr int kGemmSharedBytes = 1024 + Stages::kBytes + 2 * kStagingBytes + Sta
 enum class TileOrder : uint8_t {
   in_bands,  // down a band of rows and then across, so that the band stays in the cache
   by_rows,   // the tiles of the same rows are computed at the same time, and so may wait for one another
-  // By rows, where a row's last tile is one subtile. It takes half as long, and so the clusters have it in turn.
-  by_rows_in_turn,
+};
+
+struct Tile {
+  int row, col;
+  int across;  // its number in the row
 };
 
 struct GemmShape {
@@ -50,27 +54,33 @@ struct GemmShape {
   __device__ int depth(int stage) const { return (k + stage - 1) / stage * stage + thin_k; }
   LMSMITH_HOST_DEVICE int jobs() const { return pairs_down() * tiles_across(); }
 
-  // The corner of this block's tile.
-  template <bool kInTurn>
-  __device__ int2 corner(int job) const {
+  __device__ int short_tiles() const { return tiles_across() * kSubtiles - n / kSubtileCols; }
+  __device__ bool is_short(int across) const { return across >= tiles_across() - short_tiles(); }
+
+  // This block's tile. By rows, clusters have the short tiles in turn.
+  template <bool kFitted>
+  __device__ Tile tile(int job) const {
     const int top = job / (band * tiles_across()) * band;
     const int height = min(band, pairs_down() - top);
     const int within = job - top * tiles_across();
-    const int across = kInTurn ? (within + job / static_cast<int>(gridDim.x / 2)) % tiles_across() : within / height;
-    return {(2 * (top + within % height) + static_cast<int>(blockIdx.x % 2)) * kTileRows, across * kTileCols};
+    int across = within / height;
+    if (kFitted && band == 1)
+      across = (across + job / static_cast<int>(gridDim.x / 2) * short_tiles()) % tiles_across();
+    const int short_before = kFitted && is_short(across - 1) ? 1 : 0;
+    return {(2 * (top + within % height) + static_cast<int>(blockIdx.x % 2)) * kTileRows,
+            across * kTileCols - short_before * kSubtileCols, across};
   }
-  __device__ bool is_narrow(int2 corner) const { return corner.y + kSubtileCols == n; }
 };
 
 struct FactorMaps {
   CUtensorMap a, b;
 };
 
-// The corner of a warp's 32 rows of a tile.
-struct WarpPlace {
+// A warp's 32 rows of a tile.
+struct WarpPlace : Tile {
   const GemmShape& shape;
-  int row, col;
-  bool in_turn;  // other clusters have these columns before and after
+  int end_col;   // the tile has none from here on
+  bool in_turn;  // by rows: other clusters have these columns before and after
 };
 
 struct Accumulators {
@@ -120,7 +130,7 @@ class Biases {
 #pragma unroll
     for (int subtile = 0; subtile < kSubtiles; ++subtile) {
       const int col = place.col + subtile * kSubtileCols + 2 * lane();
-      const bool present = bias != nullptr && col < place.shape.n && place.row < place.shape.m;
+      const bool present = bias != nullptr && col < place.end_col && place.row < place.shape.m;
       pairs_[subtile] = present ? *reinterpret_cast<const uint32_t*>(bias + col) : otherwise;
     }
   }
@@ -153,14 +163,14 @@ LMSMITH_HOST_DEVICE constexpr int stage_depth(Inputs inputs) { return inputs >= 
 #define LMSMITH_WGMMA_ROWS(instruction, ...) \
   asm volatile("wgmma.mma_async.sync.aligned.m64" instruction ";" : __VA_ARGS__ : "l"(a), "l"(b), "n"(kAdds ? 1 : 0))
 #define LMSMITH_WGMMA_TILE(inputs, types, flags)                                                                \
-  if constexpr (kInputs == Inputs::inputs && kNarrow)                                                           \
-    LMSMITH_WGMMA_ROWS("n64" types " {" LMSMITH_NAMES_32 "}, %32, %33, %34, " flags, LMSMITH_SUMS_32(sums, 0)); \
-  if constexpr (kInputs == Inputs::inputs && !kNarrow)                                                          \
+  if constexpr (kInputs == Inputs::inputs && kShort)                                                            \
+    LMSMITH_WGMMA_ROWS("n128" types " {" LMSMITH_NAMES_64 "}, %64, %65, %66, " flags, LMSMITH_SUMS_32(sums, 0), \
+                       LMSMITH_SUMS_32(sums, 32));                                                              \
+  if constexpr (kInputs == Inputs::inputs && !kShort)                                                           \
   LMSMITH_WGMMA_ROWS("n192" types " {" LMSMITH_NAMES_96 "}, %96, %97, %98, " flags, LMSMITH_SUMS_32(sums, 0),   \
                      LMSMITH_SUMS_32(sums, 32), LMSMITH_SUMS_32(sums, 64))
 
-// A narrow tile has only its first subtile.
-template <Inputs kInputs, bool kNarrow, bool kAdds = true>
+template <Inputs kInputs, bool kShort, bool kAdds = true>
 __device__ void wgmma(float (&sums)[96], uint64_t a, uint64_t b) {
   LMSMITH_WGMMA_TILE(bf16, "k16.f32.bf16.bf16", "1, 1, 0, 0");
   LMSMITH_WGMMA_TILE(bf16_by_row, "k16.f32.bf16.bf16", "1, 1, 0, 1");
@@ -168,59 +178,68 @@ __device__ void wgmma(float (&sums)[96], uint64_t a, uint64_t b) {
   LMSMITH_WGMMA_TILE(e5m2, "k32.f32.e5m2.e4m3", "1, 1");
 }
 
-template <Inputs kInputs, bool kDealt, bool kGated, bool kInTurn>
+// Each block loads one box of B, or else one for each subtile.
+LMSMITH_HOST_DEVICE constexpr bool loads_by_subtile(Inputs inputs, bool gated, bool fitted) {
+  return inputs == Inputs::bf16_by_row || gated || fitted;
+}
+
+// By a whole warp, which keeps it all in uniform registers: a stage is refilled only just in time.
+template <Inputs kInputs, bool kDealt, bool kGated, bool kFitted>
 __device__ void produce(Stages pipeline, const FactorMaps& large, const FactorMaps& thin, const GemmShape& shape) {
   constexpr auto kLoad = kDealt ? tma_load_dealt : tma_load;
   constexpr auto kMulticast = kDealt ? tma_multicast_dealt : tma_multicast;
   const int half = static_cast<int>(blockIdx.x % 2);
   for (int job = static_cast<int>(blockIdx.x / 2); job < shape.jobs(); job += static_cast<int>(gridDim.x / 2)) {
-    const int2 corner = shape.corner<kInTurn>(job);
-    // Of a narrow tile's B, only the first box is loaded.
-    const bool narrow = kInTurn && shape.is_narrow(corner);
-    const int b_bytes = !narrow ? kTileBytesB : kTileBytesB / (kInputs == Inputs::bf16_by_row ? kSubtiles : 2);
+    Tile tile = shape.tile<kFitted>(job);
+    tile = {uniform(tile.row), uniform(tile.col), uniform(tile.across)};
+    const int subtiles = kFitted && shape.is_short(tile.across) ? kSubtiles - 1 : kSubtiles;
 #pragma unroll 1
     for (int done = 0; done < shape.depth(stage_depth(kInputs)); done += stage_depth(kInputs), ++pipeline) {
       const auto& [a, b] = done < shape.k ? large : thin;
       const int k = done < shape.k ? done : (done - shape.k) / stage_depth(kInputs) * stage_depth(kInputs);
       const uint32_t b_tile = pipeline.stage() + kTileBytesA;
       pipeline.wait_empty();
-      pipeline.full().arrive_expecting(kTileBytesA + b_bytes);
-      kLoad(pipeline.stage(), a, k, corner.x, pipeline.full());
-      if constexpr (kInputs == Inputs::bf16_by_row) {
-        for (int box = 0; box < (narrow ? 1 : kSubtiles); ++box) {
-          kMulticast(b_tile + (2 * box + half) * 32 * kSwizzleBytes, b, corner.y + box * kSubtileCols, k + 32 * half,
-                     pipeline.full());
-        }
-      } else if constexpr (kGated) {
+      if (!elected()) continue;
+      pipeline.full().arrive_expecting(kTileBytesA + subtiles * (kTileBytesB / kSubtiles));
+      kLoad(pipeline.stage(), a, k, tile.row, pipeline.full());
+      if constexpr (loads_by_subtile(kInputs, kGated, kFitted)) {
+#pragma unroll
         for (int box = 0; box < kSubtiles; ++box) {
-          kMulticast(b_tile + (2 * box + half) * 32 * kSwizzleBytes, b, k, (half * shape.n + corner.y) / 2 + 32 * box,
-                     pipeline.full());
+          if (box == subtiles) break;
+          const uint32_t to = b_tile + (2 * box + half) * 32 * kSwizzleBytes;
+          const int col = tile.col + box * kSubtileCols;
+          if constexpr (kInputs == Inputs::bf16_by_row) {
+            kMulticast(to, b, col, k + 32 * half, pipeline.full());
+          } else {
+            kMulticast(to, b, k, kGated ? (half * shape.n + tile.col) / 2 + 32 * box : col + 32 * half,
+                       pipeline.full());
+          }
         }
-      } else if (!narrow || half == 0) {
-        kMulticast(b_tile + half * kTileBytesB / 2, b, k, corner.y + half * kTileCols / 2, pipeline.full());
+      } else {
+        kMulticast(b_tile + half * kTileBytesB / 2, b, k, tile.col + half * kTileCols / 2, pipeline.full());
       }
     }
   }
 }
 
 // The two 64-row products take alternate groups of eight rows, which leaves each warp with 32 rows in a run.
-template <Inputs kInputs, bool kNarrow, bool kFirst>
+template <Inputs kInputs, bool kShort, bool kFirst>
 __device__ void mainloop_stage(float (&sums)[2][96], const Stages& pipeline) {
   constexpr bool kByRow = kInputs == Inputs::bf16_by_row;
   const uint64_t a = wgmma_descriptor(pipeline.stage(), 2048);
   const uint64_t b = wgmma_descriptor(pipeline.stage() + kTileBytesA, 1024, kByRow ? 64 * kSwizzleBytes : 16);
   wgmma_fence();
-  wgmma<kInputs, kNarrow, !kFirst>(sums[0], a, b);
-  wgmma<kInputs, kNarrow, !kFirst>(sums[1], a + 64, b);
+  wgmma<kInputs, kShort, !kFirst>(sums[0], a, b);
+  wgmma<kInputs, kShort, !kFirst>(sums[1], a + 64, b);
 #pragma unroll
   for (int step = 1; step < 4; ++step) {  // descriptors count 16 bytes
-    wgmma<kInputs, kNarrow>(sums[0], a + 2 * step, b + (kByRow ? 128 : 2) * step);
-    wgmma<kInputs, kNarrow>(sums[1], a + 2 * step + 64, b + (kByRow ? 128 : 2) * step);
+    wgmma<kInputs, kShort>(sums[0], a + 2 * step, b + (kByRow ? 128 : 2) * step);
+    wgmma<kInputs, kShort>(sums[1], a + 2 * step + 64, b + (kByRow ? 128 : 2) * step);
   }
   wgmma_commit();
 }
 
-template <Inputs kInputs, class Epilogue, bool kInTurn>
+template <Inputs kInputs, class Epilogue, bool kFitted>
 __device__ void consume(Stages pipeline, int warp, const GemmShape& shape,
                         const typename Epilogue::Arguments& arguments) {
   // In FP8 an epilogue outlasts the other consumer's mainloop, so the tensor cores are waiting already.
@@ -233,20 +252,21 @@ __device__ void consume(Stages pipeline, int warp, const GemmShape& shape,
   };
   Epilogue epilogue(arguments, pipeline.stages + Stages::kBytes + consumer * kStagingBytes);
   // Each width has an epilogue of its own, since ptxas serialises WGMMAs whose sums later meet.
-  const auto make_tile = [&](auto narrow, int job, int2 corner) {
-    const WarpPlace place{shape, corner.x + warp % 4 * kSubtileRows, corner.y, kInTurn};
+  const auto make_tile = [&](auto is_short, int job, const Tile& tile) {
+    const int end_col = !kFitted ? shape.n : tile.col + (is_short ? kTileCols - kSubtileCols : kTileCols);
+    const WarpPlace place{{tile.row + warp % 4 * kSubtileRows, tile.col, tile.across}, shape, end_col, kFitted};
     if constexpr (!kBeginsLate) epilogue.begin(place);
     Accumulators accumulators;
     auto& sums = accumulators.sums;
     if (job >= pairs) named_barrier_sync(1 + consumer);
     pipeline.wait_full();
-    mainloop_stage<kInputs, narrow, true>(sums, pipeline);
+    mainloop_stage<kInputs, is_short, true>(sums, pipeline);
     ++pipeline;
     if constexpr (kBeginsLate) epilogue.begin(place);
 #pragma unroll 1
     for (int k = 1; k < k_tiles; ++k, ++pipeline) {
       pipeline.wait_full();
-      mainloop_stage<kInputs, narrow, false>(sums, pipeline);
+      mainloop_stage<kInputs, is_short, false>(sums, pipeline);
       wgmma_wait<1>();
       release_previous();
     }
@@ -260,19 +280,19 @@ __device__ void consume(Stages pipeline, int warp, const GemmShape& shape,
   };
   pipeline.count = consumer * k_tiles;
   for (int job = static_cast<int>(blockIdx.x / 2) + consumer * pairs; job < shape.jobs(); job += 2 * pairs) {
-    const int2 corner = shape.corner<kInTurn>(job);
-    if constexpr (kInTurn) {
-      if (shape.is_narrow(corner)) {
-        make_tile(std::true_type{}, job, corner);
+    const Tile tile = shape.tile<kFitted>(job);
+    if constexpr (kFitted) {
+      if (shape.is_short(tile.across)) {
+        make_tile(std::true_type{}, job, tile);
         continue;
       }
     }
-    make_tile(std::false_type{}, job, corner);
+    make_tile(std::false_type{}, job, tile);
   }
   epilogue.end();
 }
 
-template <Inputs kInputs, class Epilogue, bool kInTurn>
+template <Inputs kInputs, class Epilogue, bool kFitted>
 __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(3 * kWarpgroup, 1)
     gemm_kernel(const __grid_constant__ FactorMaps large, const __grid_constant__ FactorMaps thin,
                 const __grid_constant__ GemmShape shape,
@@ -282,21 +302,23 @@ __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(3 * kWarpgroup, 1)
   sync_cluster();
   if (const int warp = uniform_warp(); warp < 4) {
     give_up_registers<24>();
-    if (warp == 0 && elected())
-      produce<kInputs, Epilogue::kDealt, Epilogue::kGated, kInTurn>(pipeline, large, thin, shape);
+    if (warp == 0) produce<kInputs, Epilogue::kDealt, Epilogue::kGated, kFitted>(pipeline, large, thin, shape);
   } else {
     claim_registers<240>();
-    consume<kInputs, Epilogue, kInTurn>(pipeline, warp - 4, shape, arguments);
+    consume<kInputs, Epilogue, kFitted>(pipeline, warp - 4, shape, arguments);
   }
   sync_cluster();  // the other block may still arrive at this one's barriers
 }
 
-template <Inputs kInputs, class Epilogue, TileOrder kOrder = TileOrder::in_bands>
+// B is read from memory once a band, and the cache holds about this much of A meanwhile.
+inline int band_for(const Tensor& a) { return 16 * 2 * kTileRows * a.cols * size_of(a.dtype) <= 13 * kMiB ? 16 : 8; }
+
+// `kFitted` is with short tiles.
+template <Inputs kInputs, class Epilogue, TileOrder kOrder = TileOrder::in_bands, bool kFitted = false>
 void launch_gemm(const Context& context, const Tensor& a, const Tensor& b, const ThinProduct& thin,
                  const typename Epilogue::Arguments& arguments) {
   constexpr bool kByRow = kInputs == Inputs::bf16_by_row;
-  constexpr bool kInTurn = kOrder == TileOrder::by_rows_in_turn;
-  static constexpr auto kKernel = gemm_kernel<kInputs, Epilogue, kInTurn>;
+  static constexpr auto kKernel = gemm_kernel<kInputs, Epilogue, kFitted>;
   static const int resident_pairs = [] {
     check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kGemmSharedBytes),
           "reserving shared memory");
@@ -306,15 +328,24 @@ void launch_gemm(const Context& context, const Tensor& a, const Tensor& b, const
     return std::max(clusters, 1);
   }();
   const GemmShape shape{static_cast<int>(a.rows), static_cast<int>(kByRow ? b.cols : b.rows), static_cast<int>(a.cols),
-                        kOrder == TileOrder::in_bands ? 8 : 1, static_cast<int>(thin.a.cols)};
+                        kOrder == TileOrder::in_bands ? band_for(a) : 1, static_cast<int>(thin.a.cols)};
   const int pairs = resident_pairs - (kOrder == TileOrder::in_bands ? 0 : resident_pairs % shape.tiles_across());
-  const int b_rows = kByRow || Epilogue::kGated ? 32 : kTileCols / 2;
+  const int b_rows = loads_by_subtile(kInputs, Epilogue::kGated, kFitted) ? 32 : kTileCols / 2;
   const auto maps_of = [&](const Tensor& left, const Tensor& right) {
     return Epilogue::kDealt ? FactorMaps{dealing_tensor_map(left, kTileRows, 1), dealing_tensor_map(right, b_rows, 2)}
                             : FactorMaps{tensor_map(left, kTileRows), tensor_map(right, b_rows)};
   };
   launch(context, kKernel, {dim3(2 * std::min(pairs, shape.jobs())), 3 * kWarpgroup, kGemmSharedBytes}, maps_of(a, b),
          thin ? maps_of(thin.a, thin.b) : FactorMaps{}, shape, arguments);
+}
+
+// With short tiles, if they fit the width. The epilogue must keep within `end_col`, and is compiled three times.
+template <Inputs kInputs, class Epilogue, TileOrder kOrder = TileOrder::in_bands>
+void launch_fitted_gemm(const Context& context, const Tensor& a, const Tensor& b, const ThinProduct& thin,
+                        const typename Epilogue::Arguments& arguments) {
+  const bool fitted = takes_short_tiles(kInputs == Inputs::bf16_by_row ? b.cols : b.rows);
+  (fitted ? launch_gemm<kInputs, Epilogue, kOrder, true> : launch_gemm<kInputs, Epilogue, kOrder>)(context, a, b, thin,
+                                                                                                   arguments);
 }
 
 }  // namespace lmsmith::cuda::hopper

@@ -3,6 +3,7 @@
 
 #include "backends/cuda/context.h"
 #include "ops/fused/logit_gradient.h"
+#include "ops/fused/matmul_dots.h"
 #include "ops/fused/matmul_norm.h"
 #include "ops/fused/matmul_rotary.h"
 #include "ops/sparse_attention.h"
@@ -20,6 +21,7 @@ void multiply_activating(const Matmul& op, Context& context);  // `multiply`, on
 void multiply_and_normalise(const MatmulNorm& op, Context& context);
 void multiply_through_norm(const MatmulNormBackward& op, Context& context);
 void multiply_and_rotate(const MatmulRotary& op, Context& context);
+void multiply_with_dots(const MatmulDots& op, Context& context);
 // With `choices`, each query attends only to the chunks that it has chosen.
 void attend(const Attention& op, Context& context, const sparse::Choice* choices = nullptr);
 void attend_backward(const AttentionBackward& op, Context& context, const sparse::Choice* choices = nullptr);

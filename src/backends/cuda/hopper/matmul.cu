@@ -1,6 +1,6 @@
 // A linear layer's products, with a bias and a residual, or times the derivative at an activation's stored input or
 // result.
-#include "backends/cuda/hopper/gemm.cuh"
+#include "backends/cuda/hopper/fetch.cuh"
 #include "backends/cuda/hopper/kernels.h"
 #include "backends/cuda/kernels/activation.cuh"
 
@@ -14,7 +14,6 @@ struct LinearArguments {
   const Bf16* other;  // the residual, or the activation's input or result
 };
 
-// A subtile of `other` is fetched into the buffer that the result will take.
 template <Activation kKind, bool kReadsResult = false>
 class LinearEpilogue {
  public:
@@ -28,18 +27,13 @@ class LinearEpilogue {
   __device__ void begin(const WarpPlace& place) {
     biases_.load(args_.bias, place);
     writer_.claim();
-    if (args_.other == nullptr) return;
-    fetch(place, 0);
-    fetch(place, 1);
-    const int last_col = place.col + 2 * kSubtileCols;
-    if (place.row + lane() < place.shape.m && last_col < place.shape.n)
-      prefetch(args_.other + int64_t{place.row + lane()} * place.shape.n + last_col);
+    if (args_.other != nullptr) fetch_ahead(writer_, args_.other, place);
   }
 
   __device__ void finish(const WarpPlace& place, const Accumulators& sums) {
 #pragma unroll
     for (int subtile = 0; subtile < kSubtiles; ++subtile) {
-      if (subtile == 2 && args_.other != nullptr) fetch(place, 2);
+      if (subtile == 2 && args_.other != nullptr) fetch_subtile(writer_, args_.other, place, subtile);
       Chunk chunks[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) chunks[i] = biases_.added<kDealt>(sums, 4 * subtile + i, scale_);
@@ -53,18 +47,6 @@ class LinearEpilogue {
   __device__ void end() const { writer_.end(); }
 
  private:
-  __device__ void fetch(const WarpPlace& place, int subtile) const {
-    const uint32_t to = writer_.buffer(subtile) + warp() % kWarpsAGroup * kSubtileBytes;
-    const int row = place.row + lane() / 8 * 8;
-    const int col = place.col + subtile * kSubtileCols + lane() % 8 * kPack;
-    const Bf16* from = args_.other + int64_t{row} * place.shape.n + col;
-#pragma unroll
-    for (int i = 0; i < 8; ++i, from += place.shape.n) {
-      const bool present = row + i < place.shape.m && col < place.shape.n;
-      copy_async(lane_address(to, i), present ? from : args_.other, present);
-    }
-  }
-
   __device__ static float derivative(float other) {
     if constexpr (kReadsResult) {
       asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(other));
@@ -79,12 +61,9 @@ class LinearEpilogue {
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      uint32_t pairs[2][4];
-      load_matrices(pairs[0], writer_.row_address(subtile, 2 * i));
-      load_matrices(pairs[1], writer_.row_address(subtile, 2 * i + 1));
+      const Chunk others = writer_.get(subtile, i);
       chunks[i].for_each([&](float& value, int group, int quarter, int e) {
-        const float2 pair = widen_pair(pairs[group][quarter]);
-        const float other = e == 0 ? pair.x : pair.y;
+        const float other = others.at[group][quarter][e];
         value = kKind == Activation::none ? value + other : value * derivative(other);
       });
     }

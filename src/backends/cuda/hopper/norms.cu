@@ -20,7 +20,7 @@ struct RowSums {
     constexpr int kAtOnce = 4;
     uint64_t* first = of_tiles + place.row + lane();
     const uint64_t bits = uint64_t{__float_as_uint(own.y)} << 32 | __float_as_uint(own.x == 0 ? -0.0F : own.x);
-    asm volatile("st.relaxed.gpu.global.b64 [%0], %1;" ::"l"(first + place.col / kTileCols * place.shape.m), "l"(bits));
+    asm volatile("st.relaxed.gpu.global.b64 [%0], %1;" ::"l"(first + place.across * place.shape.m), "l"(bits));
     const int across = place.shape.tiles_across();
     float2 sum{};
 #pragma unroll 1
@@ -61,7 +61,7 @@ __device__ float2 from_lane(float2 pair, int from) {
 // there, so they take one test and one address.
 template <class Element, class Body>
 __device__ void for_each_row(Element* matrix, const WarpPlace& place, int col, Body body) {
-  if (matrix == nullptr || col >= place.shape.n) return;
+  if (matrix == nullptr || col >= place.end_col) return;
   Element* row = matrix + int64_t{place.row + lane() / 8 * 8} * place.shape.n + (col + lane() % 8 * kPack);
 #pragma unroll
   for (int i = 0; i < 8; ++i, row += place.shape.n) body(i, row);
@@ -88,7 +88,7 @@ class Subtiles {
   __device__ void fetch(int turn, const Bf16* matrix, const WarpPlace& place, int subtile) const {
     const int col = place.col + subtile * kSubtileCols;
     __syncwarp();
-    if (matrix == nullptr || col >= place.shape.n) {
+    if (matrix == nullptr || col >= place.end_col) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) store_shared(row_at(turn, i), uint4{});
     }
@@ -127,7 +127,7 @@ class Subtiles {
 // Into the cache, from where it will be fetched later.
 __device__ void prefetch_subtile(const Bf16* matrix, const WarpPlace& place, int subtile) {
   const int col = place.col + subtile * kSubtileCols;
-  if (matrix != nullptr && col < place.shape.n) prefetch(matrix + int64_t{place.row + lane()} * place.shape.n + col);
+  if (matrix != nullptr && col < place.end_col) prefetch(matrix + int64_t{place.row + lane()} * place.shape.n + col);
 }
 
 __device__ float2 pair_of(const Accumulators& sums, int group, int quarter) {
@@ -194,6 +194,7 @@ class ForwardEpilogue {
         x[subtile][i] =
             cast<Bf16>(normalised(widen(afresh(x[subtile][i])), row, widen(gains[subtile]), widen(biases[subtile])));
       }
+      if (col_of(subtile) >= place.end_col) return;
       write_rows(args_.to.values, place, col_of(subtile), x[subtile]);
       LaneShare(args_.to, place.row, col_of(subtile)).quantise<DType::e4m3>(x[subtile], quantiser_);
     }
@@ -335,7 +336,7 @@ class BackwardEpilogue {
       for (int i = 0; i < 32; ++i) pairs[i] = PairSum{}(pairs[i], reinterpret_cast<const uint32_t*>(carried)[i]);
       if (turn < kSubtiles) read_residual(carried, place, (turn + 1) % kSubtiles);
       const int col = place.col + turn % kSubtiles * kSubtileCols;
-      if (col >= shape.n) continue;
+      if (col >= place.end_col) continue;
       write_rows(args_.to.values, place, col, dx);
       LaneShare(args_.to, place.row, col).quantise<DType::e5m2>(dx, quantiser_);
       if (args_.of_result != nullptr) add_columns(args_.of_result + slot + col, pairs);
@@ -411,7 +412,7 @@ class BackwardEpilogue {
       }
       const int col = place.col + subtile * kSubtileCols;
       const auto report = [&](float* partials, uint32_t(&sums)[8]) {
-        if (partials != nullptr && col < place.shape.n)
+        if (partials != nullptr && col < place.end_col)
           add_pair(partials + slot + col + 2 * lane(), widen_pair(scattered_sum<4, PairSum>(sums)));
       };
       report(args_.of_gain, down[0]);
@@ -459,12 +460,8 @@ template <Inputs kBf16, Inputs kFp8, class Epilogue>
 void launch_with(const Matmul& op, const typename Epilogue::Arguments& arguments, const NormScratch& scratch,
                  const Context& context) {
   check(cudaMemsetAsync(scratch.row_sums, 0, scratch.bytes, context.stream), "zeroing memory");
-  const bool fp8 = is_fp8(op.a.dtype);
-  auto* launcher =
-      fp8 ? launch_gemm<kFp8, Epilogue, TileOrder::by_rows> : launch_gemm<kBf16, Epilogue, TileOrder::by_rows>;
-  if (ends_in_narrow_tile(op))
-    launcher = fp8 ? launch_gemm<kFp8, Epilogue, TileOrder::by_rows_in_turn>
-                   : launch_gemm<kBf16, Epilogue, TileOrder::by_rows_in_turn>;
+  auto* launcher = is_fp8(op.a.dtype) ? launch_fitted_gemm<kFp8, Epilogue, TileOrder::by_rows>
+                                      : launch_fitted_gemm<kBf16, Epilogue, TileOrder::by_rows>;
   launcher(context, op.a, op.b, op.thin, arguments);
 }
 

@@ -75,6 +75,19 @@ class TileWriter {
     return buffer(turn) + row * kRowBytes + (index ^ row * kRowBytes / kSwizzleBytes % (kRowBytes / 16)) * 16;
   }
 
+  // In bf16: what is in the place that `put` will take.
+  __device__ Chunk get(int turn, int index) const {
+    uint32_t pairs[2][4];
+    load_matrices(pairs[0], row_address(turn, 2 * index));
+    load_matrices(pairs[1], row_address(turn, 2 * index + 1));
+    Chunk chunk;
+    chunk.for_each([&](float& value, int group, int quarter, int e) {
+      const float2 pair = widen_pair(pairs[group][quarter]);
+      value = e == 0 ? pair.x : pair.y;
+    });
+    return chunk;
+  }
+
   __device__ void put(int turn, int index, const Chunk& chunk) {
     const int box = index / kBoxChunks * kBoxBytes;
     const auto& [left, right] = chunk.at;

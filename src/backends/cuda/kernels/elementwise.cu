@@ -152,23 +152,29 @@ struct Destinations {
   bool accumulate[kMostColumnSums];
 };
 
-// A block takes 32 columns of one total, and its warps share the rows.
+// A block takes 32 columns of one total, and its warps share the rows. Its time is that of the loads that it waits for.
 __global__ void sum_partials_kernel(const float* partials, int64_t rows, int64_t cols, Destinations to) {
+  constexpr int kAtOnce = 20;
   __shared__ float of_warp[kWarp][kWarp];
   float* sums = to.sums[blockIdx.y];
   if (sums == nullptr) return;
   const int64_t col = int64_t{blockIdx.x} * kWarp + lane();
+  const float before = to.accumulate[blockIdx.y] && warp() == 0 && col < cols ? sums[col] : 0;
+  const int warps = warps_per_block();
+  const float* from = partials + (blockIdx.y * rows + warp()) * cols + col;
   float sum = 0;
-  if (col < cols) {
-#pragma unroll 8
-    for (int64_t row = warp(); row < rows; row += warps_per_block())
-      sum += partials[(blockIdx.y * rows + row) * cols + col];
+  for (int left = col < cols ? static_cast<int>(rows) - warp() : 0; left > 0; left -= kAtOnce * warps) {
+    float loaded[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i, from += warps * cols) loaded[i] = i * warps < left ? *from : 0;
+#pragma unroll
+    for (const float value : loaded) sum += value;
   }
   of_warp[warp()][lane()] = sum;
   __syncthreads();
   if (warp() > 0 || col >= cols) return;
   for (int w = 1; w < warps_per_block(); ++w) sum += of_warp[w][lane()];
-  sums[col] = to.accumulate[blockIdx.y] ? sums[col] + sum : sum;
+  sums[col] = before + sum;
 }
 
 }  // namespace
@@ -183,7 +189,7 @@ void sum_partials(const Context& context, const float* partials, int64_t rows, i
     to.accumulate[i] = totals[i].accumulate;
     results.written.push_back(totals[i].tensor);
   }
-  const Fit size = fit(context, sum_partials_kernel, kWarp * ceil_div(rows, 8));
+  const Fit size = fit(context, sum_partials_kernel, kWarp * std::min<int64_t>(ceil_div(rows, 8), 16));
   const auto add_up = [&](const Context& where) {
     launch(where, sum_partials_kernel, {dim3(ceil_div(cols, kWarp), count), size.threads}, partials, rows, cols, to);
   };

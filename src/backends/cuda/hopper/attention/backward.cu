@@ -13,33 +13,67 @@ namespace {
 
 constexpr int kThreadsAQuery = kTile / kPack;
 
-// The rows that fill the last tile get weights of zero.
+// One query's row of the statistics. Those that fill the last tile get weights of zero.
+struct Query {
+  const BackwardArguments& args;
+  int row, head;
+  bool exists = row < args.mask.rows;
+  Span span = args.mask.find_span(row);
+  int64_t index = span.index_of(row, head, args.heads.queries);
+
+  __device__ float shift(const float* log_sum) const { return exists ? -log_sum[index] / args.heads.scale : kUnseen; }
+  __device__ void note_span() const {
+    if (args.mask.bounds != nullptr && exists && head == 0) args.mask.spans[row] = span;
+  }
+  __device__ QueryStats& stats(int set = 0) const {
+    return args.stats[(int64_t{head} * args.tiles + row / kTile) * args.stats_per_tile + set].of[row % kTile];
+  }
+};
+
+__device__ void zero_counters(const BackwardArguments& args) {
+  if (thread_index() < args.counter_count) args.counters[thread_index()] = 0;
+}
+
+__global__ void preprocess_dots_kernel(const __grid_constant__ BackwardArguments args, const float* dots,
+                                       const float* log_sum) {
+  zero_counters(args);
+  const auto at = static_cast<uint32_t>(thread_index());
+  const auto head = static_cast<int>(at / (args.tiles * kTile));
+  if (head >= args.heads.queries) return;
+  const Query query{args, static_cast<int>(at % (args.tiles * kTile)), head};
+  const int runs = args.heads.size / static_cast<int>(MatmulDots::kRun);
+  const float shift = query.shift(log_sum);
+  float delta = 0;
+  for (int run = 0; query.exists && run < runs; ++run)
+    delta -= dots[int64_t{head * runs + run} * args.mask.rows + query.row];
+  query.note_span();
+  query.stats() = {in_pieces(shift), in_pieces(delta)};
+}
+
 template <class T, int kSize>
 __global__ void preprocess_kernel(const __grid_constant__ BackwardArguments args, const T* out, const T* d_out,
                                   const float* log_sum, const sparse::Choice* choices) {
   const HeadShape& heads = args.heads;
-  if (thread_index() < args.counter_count) args.counters[thread_index()] = 0;
+  zero_counters(args);
   // From the last row, since the cache holds the end of d_out and the next kernel wants its start.
-  const uint32_t query = ((gridDim.x - 1 - blockIdx.x) * blockDim.x + threadIdx.x) / kThreadsAQuery;
-  const auto row = static_cast<int>(query / heads.queries);
-  const auto head = static_cast<int>(query % heads.queries);
+  const uint32_t at = ((gridDim.x - 1 - blockIdx.x) * blockDim.x + threadIdx.x) / kThreadsAQuery;
+  const auto row = static_cast<int>(at / heads.queries);
+  const auto head = static_cast<int>(at % heads.queries);
   const int part = lane() % kThreadsAQuery;
   if (row >= args.tiles * kTile) return;
-  const bool exists = row < args.mask.rows;
 
   Pack<T> outs[kSize / kTile] = {};
   Pack<T> d_outs[kSize / kTile] = {};
 #pragma unroll
   for (int box = 0; box < kSize / kTile; ++box) {
     const int channel = box * kTile + part * kPack;
-    if (!exists || channel >= heads.size) continue;
-    copy_pack(outs[box], read_pack(out + int64_t{query} * heads.size + channel));
-    copy_pack(d_outs[box], read_pack(d_out + int64_t{query} * heads.size + channel));
+    if (row >= args.mask.rows || channel >= heads.size) continue;
+    copy_pack(outs[box], read_pack(out + int64_t{at} * heads.size + channel));
+    copy_pack(d_outs[box], read_pack(d_out + int64_t{at} * heads.size + channel));
   }
-  const Span span = args.mask.find_span(row);
-  if (args.mask.bounds != nullptr && exists && head == 0 && part == 0) args.mask.spans[row] = span;
-  const int64_t index = span.index_of(row, head, heads.queries);
-  const float shift = exists ? -log_sum[index] / heads.scale : kUnseen;
+  const Query query{args, row, head};
+  if (part == 0) query.note_span();
+  const float shift = query.shift(log_sum);
   float delta = 0;
 #pragma unroll
   for (int box = 0; box < kSize / kTile; ++box) {
@@ -48,18 +82,17 @@ __global__ void preprocess_kernel(const __grid_constant__ BackwardArguments args
   }
   delta = warp_reduce(delta, kThreadsAQuery);
 
-  RowStats* stats = args.stats + (int64_t{head} * args.tiles + row / kTile) * args.stats_per_tile;
   const QueryStats own{in_pieces(shift), in_pieces(delta)};
   if (choices == nullptr) {
-    if (part == 0) stats->of[row % kTile] = own;
+    if (part == 0) query.stats() = own;
     return;
   }
   // A job reads the stats for both its tiles, and the first of them may be the last of the sequence before.
-  const uint32_t chosen = chosen_chunks(choices[index]);
-  const int first_tile = span.first / kTile;
+  const uint32_t chosen = chosen_chunks(choices[query.index]);
+  const int first_tile = query.span.first / kTile;
   for (int tile = first_tile / 2 * 2 + part; tile <= row / kTile; tile += kThreadsAQuery) {
     const bool sees = tile >= first_tile && (chosen >> (tile - first_tile) & 1) != 0;
-    stats[tile % args.stats_per_tile].of[row % kTile] = {sees ? own.shift : in_pieces(kUnseen), own.delta};
+    query.stats(tile % args.stats_per_tile) = {sees ? own.shift : in_pieces(kUnseen), own.delta};
   }
 }
 
@@ -215,8 +248,13 @@ void attend_backward(const AttentionBackward& op, Context& context, const sparse
                                  scratch.d_queries,
                                  scratch.counters,
                                  Destination::of(op.d_qkv, op.also, arena)};
-    launch_each(context, preprocess_kernel<T, kSize>, scratch.tiles * kTile * kThreadsAQuery, args, op.out.data<T>(),
-                op.d_out.data<T>(), op.log_sum.data<float>(), choices);
+    if (op.dots) {
+      launch_each(context, preprocess_dots_kernel, scratch.tiles * kTile, args, op.dots.data<float>(),
+                  op.log_sum.data<float>());
+    } else {
+      launch_each(context, preprocess_kernel<T, kSize>, scratch.tiles * kTile * kThreadsAQuery, args, op.out.data<T>(),
+                  op.d_out.data<T>(), op.log_sum.data<float>(), choices);
+    }
     const dim3 blocks(std::min(context.abilities.multiprocessors, args.order.jobs()));
     launch_tiles(context, backward_kernel<T, kSize>, {blocks, (warpgroups(kSize) + 1) * kWarpgroup, Shared::kBytes},
                  head_tensor_map(op.qkv, op.heads.size, kTile), head_tensor_map(op.d_out, op.heads.size, kTile), args);
